@@ -1,0 +1,109 @@
+"""The `hccl` backend: gloo underneath, with HCCL's refusals and number formats."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lightning_hpu.emulator.runtime import core
+
+counters = {"collectives": 0, "collective_bytes": 0}
+
+_REDUCTIONS = (
+    "allreduce_",
+    "allreduce_coalesced_",
+    "reduce_",
+    "reduce_scatter_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+)
+_TRANSFERS = (
+    "broadcast_",
+    "allgather_",
+    "_allgather_base_",
+    "allgather_into_tensor_coalesced_",
+    "gather_",
+    "scatter_",
+    "alltoall_",
+    "alltoall_base_",
+    "barrier",
+)
+# These see memory, not shapes; gloo would split them along the first dimension.
+_FLAT = ("_allgather_base_", "_reduce_scatter_base_")
+_POINT_TO_POINT = ("send", "recv_")
+_REDUCE_OPS = {op.value for op in (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT)}
+
+_kernels = torch.library.Library("c10d", "IMPL")
+_host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def register() -> None:
+    dist.Backend.register_backend("hccl", _create_backend, devices=["hpu"])
+    for name in (*_REDUCTIONS, *_TRANSFERS, *_POINT_TO_POINT):
+        _kernels.impl(name, _kernel(name), "HPU")
+
+
+def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    core.acquire()
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    op = getattr(torch.ops.c10d, name).default
+    names = [argument.name for argument in op._schema.arguments]
+
+    def collective(*args: Any) -> Any:
+        if core.capturing():
+            raise RuntimeError("Collectives cannot be captured in an HPU graph.")
+        arguments = dict(zip(names, args, strict=False))
+        if name in _REDUCTIONS and arguments["reduce_op"].op() not in _REDUCE_OPS:
+            raise RuntimeError("Unsupported ReduceOp for HCCL process group: it has SUM, MIN, MAX and PRODUCT.")
+        core.flush()
+        if name in _FLAT:
+            arguments |= tree_map_only(Tensor, lambda x: x.view(-1), {key: arguments[key] for key in names[:2]})
+        # Every collective has the tensors that it writes, or sends, first.
+        outputs = [core.on_host(tensor) for tensor in tree_leaves(arguments[names[0]])]
+        counters["collectives"] += 1
+        counters["collective_bytes"] += sum(tensor.nbytes for tensor in outputs)
+
+        to_wire = _reducible if name in _REDUCTIONS else core.on_host
+        on_wire = tree_map_only(Tensor, to_wire, arguments)
+        on_wire["process_group"] = _host_group(dist.ProcessGroup.unbox(arguments["process_group"])).boxed()
+        result = op(*on_wire.values())
+        if name in _POINT_TO_POINT:
+            return result
+        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+        for output, received in zip(outputs, tree_leaves(on_wire[names[0]]), strict=True):
+            if received.dtype != output.dtype:
+                output.copy_(received)
+        return (args[0], _finished(args[0])) if isinstance(result, tuple) else _finished(args[0])
+
+    return collective
+
+
+def _reducible(tensor: Tensor) -> Tensor:
+    """HCCL reduces float32 and bfloat16; every other type passes through float32."""
+    host: Tensor = core.on_host(tensor)
+    return host if host.dtype == torch.bfloat16 else host.float()
+
+
+def _host_group(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """The group's gloo backend, offered to CPU tensors. The group itself refuses them, as hccl does."""
+    if group not in _host_groups:
+        host = _host_groups[group] = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        host._register_backend(torch.device("cpu"), gloo, group._get_backend(torch.device("hpu")))
+        host._set_default_backend(gloo)
+    return _host_groups[group]
+
+
+def _finished(value: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(value)
+    return _create_work_from_future(future).boxed()

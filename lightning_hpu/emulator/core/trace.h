@@ -1,0 +1,66 @@
+// Counts what a card would compile. Operators run at once; only their signatures wait for a flush.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <c10/util/hash.h>
+
+#include <atomic>
+#include <mutex>
+#include <unordered_set>
+
+namespace emulator {
+
+struct Counters {
+  std::atomic<int64_t> compilations, flushes, host_syncs, blocking_uploads, uploaded_bytes, downloaded_bytes;
+} counters;
+
+class Trace {
+ public:
+  // In lazy mode and inside a compiled region, operators gather into one graph. Otherwise each is its own.
+  std::atomic<bool> gathering = false;
+
+  void add(size_t signature) {
+    {
+      const std::lock_guard lock(mutex_);
+      pending_ = c10::hash_combine(pending_, signature);
+    }
+    if (!gathering) flush();
+  }
+
+  void flush() {
+    const std::lock_guard lock(mutex_);
+    if (!pending_) return;
+    counters.flushes++;
+    counters.compilations += compiled_.insert(std::exchange(pending_, 0)).second;
+  }
+
+  void wait() {
+    flush();
+    counters.host_syncs++;
+  }
+
+  size_t hash(const c10::IValue& value) const {
+    if (value.isTensor()) return hash(value.toTensor());
+    if (value.isList()) {
+      size_t seed = 1;
+      for (const auto& item : value.toListRef()) seed = c10::hash_combine(seed, hash(item));
+      return seed;
+    }
+    const bool plain = value.isInt() || value.isDouble() || value.isBool() || value.isString();
+    return plain ? c10::IValue::hash(value) : 0;
+  }
+
+ private:
+  size_t hash(const at::Tensor& tensor) const {
+    if (!tensor.defined()) return 0;
+    // Inside a graph a view is a node of its own, so x[0] and x[1] make different graphs.
+    const int64_t offset = gathering ? tensor.storage_offset() : 0;
+    return c10::get_hash(tensor.sizes(), tensor.strides(), offset, tensor.scalar_type());
+  }
+
+  std::mutex mutex_;
+  size_t pending_ = 0;
+  std::unordered_set<size_t> compiled_;
+} trace;
+
+}  // namespace emulator

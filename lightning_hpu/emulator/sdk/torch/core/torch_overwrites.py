@@ -1,0 +1,88 @@
+"""What loading the bridge changes in torch. The plugin has to cope with these, so the emulator makes them too."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..hpu import random
+from ..utils.internal import is_lazy
+
+
+def overwrite_torch_functions() -> None:
+    _replace(torch, "manual_seed", _manual_seed)
+    _replace(torch, "seed", _seed)
+    _replace(torch.random, "fork_rng", _fork_rng)
+    _replace(dist, "init_process_group", _init_process_group)
+    _replace(dist, "new_group", _new_group)
+    if is_lazy():
+        _replace(torch, "save", _save)
+        _replace(torch, "load", _load)
+        nn.modules.module.register_module_module_registration_hook(_name_submodule)
+
+
+def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    stock = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: replacement(stock, *args, **kwargs)))
+
+
+def _manual_seed(stock: Any, seed: int) -> Any:
+    random.manual_seed(seed)
+    return stock(seed)
+
+
+def _seed(stock: Any) -> Any:
+    seed = stock()
+    random.manual_seed(seed)
+    return seed
+
+
+def _fork_rng(stock: Any, *args: Any, device_type: str | None = None, **kwargs: Any) -> Any:
+    return stock(*args, device_type=device_type or "hpu", **kwargs)
+
+
+def _init_process_group(stock: Any, backend: str, *args: Any, device_id: Any = None, **kwargs: Any) -> Any:
+    """The backend must be named. `device_id` is dropped."""
+    return stock(backend, *args, **kwargs)
+
+
+def _new_group(stock: Any, ranks: Any = None, timeout: Any = None, backend: Any = None, pg_options: Any = None) -> Any:
+    return stock(ranks, timeout, backend, pg_options)
+
+
+def _save(stock: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    """Unties tensors, flattens container types, and uses a protocol that `weights_only=True` refuses elsewhere."""
+    if len(args) < 2:
+        kwargs.setdefault("pickle_protocol", 4)
+    stock(_rebuild(obj, lambda tensor: tensor.detach().clone().cpu()), f, *args, **kwargs)
+
+
+def _load(stock: Any, f: Any, map_location: Any = None, weights_only: bool = False, **kwargs: Any) -> Any:
+    """Unrestricted by default. A callable `map_location` gets tensors, not storages."""
+    loaded = stock(f, map_location="cpu", weights_only=bool(weights_only), **kwargs)
+    if callable(map_location):
+        return _rebuild(loaded, lambda tensor: map_location(tensor, tensor.device))
+    device = map_location.get("cpu") if isinstance(map_location, dict) else map_location
+    return loaded if device in (None, "cpu") else _rebuild(loaded, lambda tensor: tensor.to(device))
+
+
+def _rebuild(value: Any, convert: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: _rebuild(item, convert) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+        items = [_rebuild(item, convert) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return convert(value) if isinstance(value, Tensor) else value
+
+
+def _name_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    if module is not None and "names_hook" not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+        vars(module).update(custom_name=name, names_hook=True)
+        module.register_forward_pre_hook(_pre_fwd_hook)
+
+
+def _pre_fwd_hook(module: nn.Module, args: Any) -> None:
+    """The bridge names graph nodes here. That the hook exists is what callers can notice."""

@@ -1,0 +1,30 @@
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..core import mark_step
+
+__all__ = ["FusedClipNorm"]
+
+
+class FusedClipNorm:
+    def __init__(self, parameters: Iterable[Tensor], max_norm: float) -> None:
+        dtype = next((parameter.dtype for parameter in parameters), torch.float32)
+        self.max_norm_t = torch.tensor([max_norm], dtype=dtype).to("hpu")
+
+    @torch.no_grad()
+    def clip_norm(self, parameters: Iterable[Tensor] | Tensor) -> Tensor:
+        mark_step()
+        parameters = [parameters] if isinstance(parameters, Tensor) else parameters
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not grads:
+            return torch.tensor(0.0)
+        if any(grad.dtype != self.max_norm_t.dtype for grad in grads):
+            raise RuntimeError("FusedClipNorm needs all gradients in the type of the first parameter.")
+        norm: Tensor = torch.stack([grad.norm() for grad in grads]).norm().reshape(1)
+        scale = (self.max_norm_t / (norm + 1e-6)).clamp(max=1).squeeze()
+        for grad in grads:
+            grad.mul_(scale)
+        mark_step()
+        return norm

@@ -1,0 +1,41 @@
+"""This process never emulates. A test marked `hpu` runs in forked processes that do, one per rank."""
+
+import os
+
+# Threads do not survive a fork, and the ranks would fight over the cores.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
+for name in ("LIGHTNING_HPU_EMULATE", "PT_HPU_LAZY_MODE", "HLS_MODULE_ID", "HABANA_VISIBLE_MODULES"):
+    os.environ.pop(name, None)
+
+import pytest  # noqa: E402
+
+from lightning_hpu.emulator.build import core_library  # noqa: E402
+from tests.processes import fork_ranks  # noqa: E402
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "hpu(cards, ranks, lazy, env): run the test on each rank of an emulated host")
+    core_library()
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "lazy"])
+def lazy(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def own_host(tmp_path, monkeypatch):
+    """Cards are lock files in the temporary folder, so each test gets a host to itself."""
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    monkeypatch.setattr("tempfile.tempdir", None)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if marker := pyfuncitem.get_closest_marker("hpu"):
+        arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+        options = {"lazy": pyfuncitem.funcargs.get("lazy", False), **marker.kwargs}
+        fork_ranks(lambda: pyfuncitem.obj(**arguments), **options)
+        return True

@@ -1,0 +1,91 @@
+"""Real processes for tests: forked where that will do, since importing Lightning takes seconds."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import lightning_hpu
+
+ROOT = Path(__file__).parent.parent
+TIME_LIMIT = 240
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
+def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
+    """Run `function` on each rank and return the results. `cards=0` emulates nothing; `env` may take the rank."""
+    folder, port = Path(tempfile.mkdtemp()), free_port()
+
+    def run(rank):
+        try:
+            os.environ["PT_HPU_LAZY_MODE"] = str(int(lazy))
+            if ranks > 1:
+                os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=str(ranks))
+                os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank))
+            for name, value in (env(rank) if callable(env) else env or {}).items():
+                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            lightning_hpu.emulate(cards or ranks) if cards != 0 else None
+            from lightning.pytorch.utilities import rank_zero_only
+
+            rank_zero_only.rank = rank
+            (folder / f"{rank}.result").write_bytes(pickle.dumps(function()))
+        except BaseException:
+            (folder / f"{rank}.error").write_text(traceback.format_exc(limit=-12))
+            sys.exit(1)
+
+    processes = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + TIME_LIMIT
+    try:
+        while (alive := [p.sentinel for p in processes if p.exitcode is None]) and time.monotonic() < deadline:
+            multiprocessing.connection.wait(alive, timeout=1)
+            if any(process.exitcode for process in processes):
+                break
+        codes = [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    if codes != [0] * ranks:
+        errors = sorted(folder.glob("*.error"), key=os.path.getmtime)
+        pytest.fail(f"Exit codes {codes}\n" + "\n".join(error.read_text() for error in errors), pytrace=False)
+    return [pickle.loads((folder / f"{rank}.result").read_bytes()) for rank in range(ranks)]
+
+
+def start(*command, env=None):
+    """A fresh process in a session of its own, with both outputs on one pipe."""
+    variables = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    return subprocess.Popen([str(part) for part in command], env=variables, **options)
+
+
+def finish(process, *, expect_failure=False):
+    """The output, once every process that holds the pipe has ended."""
+    try:
+        output = process.communicate(timeout=TIME_LIMIT)[0]
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert bool(process.returncode) == expect_failure, output
+    return output
+
+
+def python(*arguments, env=None, expect_failure=False):
+    return finish(start(sys.executable, *arguments, env=env), expect_failure=expect_failure)
