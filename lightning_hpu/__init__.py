@@ -1,0 +1,37 @@
+"""Intel Gaudi (HPU) support for PyTorch Lightning. Importing it registers the accelerator and its strategies."""
+
+from lightning_hpu import bridge as _bridge
+from lightning_hpu import emulator as _emulator
+from lightning_hpu import registration as _registration
+from lightning_hpu.accelerator import HPUAccelerator
+from lightning_hpu.checkpoint import HPUCheckpointIO
+from lightning_hpu.config import GaudiConfig
+from lightning_hpu.precision import HPUPrecisionPlugin
+from lightning_hpu.profiler import HPUProfiler
+from lightning_hpu.strategies import FastDDPStrategy, HPUDDPStrategy, HPUFastDDPStrategy, SingleHPUStrategy
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "FastDDPStrategy",
+    "GaudiConfig",
+    "HPUAccelerator",
+    "HPUCheckpointIO",
+    "HPUDDPStrategy",
+    "HPUFastDDPStrategy",
+    "HPUPrecisionPlugin",
+    "HPUProfiler",
+    "SingleHPUStrategy",
+    "emulate",
+]
+
+
+def emulate(cards: int = 1) -> None:
+    """Give this process, and those it starts, `cards` emulated Gaudi cards. Call it at the top of the script."""
+    _emulator.emulate(cards)
+    _bridge.note_settings_if_loaded()
+
+
+_registration.register()
+_emulator.emulate_if_asked()
+_bridge.note_settings_if_loaded()

@@ -1,0 +1,75 @@
+"""Checkpoints that open anywhere, and that a kill cannot leave half written."""
+
+import copy
+import os
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from lightning.fabric.utilities.types import _PATH
+from lightning.pytorch.plugins import TorchCheckpointIO
+from torch import Tensor
+from typing_extensions import override
+
+
+class HPUCheckpointIO(TorchCheckpointIO):
+    """Saves CPU tensors in stock PyTorch's format.
+
+    In lazy mode the bridge replaces `torch.save` with one that unties weights and writes files that
+    `weights_only=True` refuses elsewhere, and `torch.load` with one that trusts every file. The originals are still
+    in `torch.serialization`.
+    """
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None) -> None:
+        if storage_options is not None:
+            raise TypeError("HPUCheckpointIO takes no `storage_options`. Subclass it to use them.")
+        checkpoint = _to_cpu(checkpoint, {})
+        filesystem, location = fsspec.url_to_fs(str(path))
+        filesystem.makedirs(os.path.dirname(location), exist_ok=True)
+        if isinstance(filesystem, LocalFileSystem):
+            _replace_atomically(checkpoint, Path(location))
+        else:
+            with filesystem.transaction, filesystem.open(location, "wb") as file:
+                torch.serialization.save(checkpoint, file)
+
+    @override
+    def load_checkpoint(
+        self, path: _PATH, map_location: Any = "cpu", weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        with fsspec.open(str(path), "rb", expand=False) as file:
+            checkpoint: dict[str, Any] = torch.serialization.load(file, map_location, weights_only=weights_only)
+        return checkpoint
+
+
+def _replace_atomically(checkpoint: dict[str, Any], path: Path) -> None:
+    # Beside the target, because a rename is atomic only within one file system.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.serialization.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _to_cpu(value: Any, moved: dict[int, Tensor]) -> Any:
+    """A copy with plain CPU tensors. A tensor that appears twice stays one tensor."""
+    if isinstance(value, Tensor):
+        if id(value) not in moved:
+            moved[id(value)] = value.detach().cpu().as_subclass(Tensor)
+        return moved[id(value)]
+    if isinstance(value, dict):
+        mapping = copy.copy(value)  # keeps the `_metadata` of a state dict
+        for key, item in value.items():
+            mapping[key] = _to_cpu(item, moved)
+        return mapping
+    if type(value) in (list, tuple):
+        return type(value)(_to_cpu(item, moved) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(_to_cpu(item, moved) for item in value)
+    return value

@@ -1,0 +1,68 @@
+"""`torch.compile` by regions, so that a model's repeated blocks share one compiled graph."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torchmetrics import Metric
+
+# Regions share Python code, and Dynamo stops compiling after 8 variants of one function.
+_VARIANTS_PER_FUNCTION = 256
+
+
+class CompiledRegions:
+    """Compiles the model's parts in place: state-dict keys stay plain, and copies of the model are not compiled."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._regions: list[nn.Module] = []
+        self._limits = torch._dynamo.config.patch(
+            recompile_limit=max(_VARIANTS_PER_FUNCTION, torch._dynamo.config.recompile_limit),
+            accumulated_recompile_limit=max(_VARIANTS_PER_FUNCTION, torch._dynamo.config.accumulated_recompile_limit),
+        )
+        self._limits.__enter__()
+        for region in _regions(model):
+            self.add(region)
+
+    def add(self, region: nn.Module) -> None:
+        if region._compiled_call_impl is None:
+            region._compiled_call_impl = _compile(region)
+            self._regions.append(region)
+
+    def remove(self) -> None:
+        self._limits.__exit__(None, None, None)
+        for region in self._regions:
+            region._compiled_call_impl = None
+
+
+def _compile(region: nn.Module) -> Callable[..., object]:
+    # Dynamo does not start tracing inside torch.nn, so a bare `nn.Linear` needs a frame of ours around it.
+    def call(*args: object, **kwargs: object) -> object:
+        return region._call_impl(*args, **kwargs)
+
+    return torch.compile(call, backend="hpu_backend", dynamic=False)
+
+
+def _regions(module: nn.Module) -> Iterator[nn.Module]:
+    """Each repeated block, and the largest parts around them that hold none."""
+    for child in module.children():
+        if next(child.parameters(), None) is None:
+            continue
+        if _can_compile(child) and (_is_stack(module) or not any(map(_is_stack, child.modules()))):
+            yield child
+        else:
+            yield from _regions(child)
+
+
+def _can_compile(module: nn.Module) -> bool:
+    """Containers are never called, and logging and metrics are best left to Python."""
+    keeps_books = any(isinstance(part, Metric | LightningModule) for part in module.modules())
+    return type(module).forward is not nn.Module.forward and not keeps_books
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """Whether this is a list of two or more blocks of one class."""
+    if not isinstance(module, nn.ModuleList | nn.Sequential):
+        return False
+    kinds = [type(block) for block in module if next(block.children(), None) is not None]
+    return len(set(kinds)) < len(kinds)

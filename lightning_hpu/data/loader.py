@@ -1,0 +1,188 @@
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+
+from lightning_hpu.data.batch import StaticBatch
+
+_STEPS_SORTED_TOGETHER = 50
+
+
+class _Order(NamedTuple):
+    """What a worker needs to assemble one batch."""
+
+    rows: list[tuple[int, Any]]  # position, and the sample itself if it came from a stream
+    size: int
+    step_units: int
+    step_parts: int
+
+
+class StaticLoader:
+    """Loads `StaticBatch`es: all of one size, equally many on every rank, with each sample in exactly one.
+
+    The data is cut into optimizer steps first, and only then shared among micro-batches and ranks. So a step holds
+    the same samples however it is split. The position is saved with checkpoints.
+
+    Args:
+        dataset: Map-style, or iterable. Every rank reads a whole iterable, which therefore must not shard itself.
+        batch_size: Rows per batch on each rank.
+        collate_fn: Makes `StaticBatch.data` of a list of samples. Pad with `LengthBuckets` here.
+        shuffle: A new order in every epoch, from `seed`. Map-style data only.
+        lengths: One per sample. Samples of similar length then share a batch. Map-style data only.
+        units: What each sample counts for in `StaticBatch.loss`, such as its tokens: a sequence for map-style data,
+            a function of the sample for an iterable. By default, 1.
+        accumulate_grad_batches: The Trainer's setting, for training.
+        num_workers: Processes that fetch and collate. They never change what is loaded.
+    """
+
+    batch_sampler = None  # Lightning looks for one wherever it finds a `sampler`
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        collate_fn: Callable[[list[Any]], Any] = default_collate,
+        shuffle: bool = False,
+        seed: int = 0,
+        lengths: Sequence[int] | None = None,
+        units: Sequence[int] | Callable[[Any], int] | None = None,
+        accumulate_grad_batches: int = 1,
+        num_workers: int = 0,
+    ) -> None:
+        self._is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        if batch_size < 1 or accumulate_grad_batches < 1:
+            raise ValueError("`batch_size` and `accumulate_grad_batches` must be at least 1.")
+        if self._is_stream and (shuffle or lengths is not None):
+            raise ValueError("`shuffle` and `lengths` need map-style data. Order an iterable within the iterable.")
+        if units is not None and callable(units) != self._is_stream:
+            raise ValueError("`units` is a sequence for map-style data, and a function for an iterable.")
+        for name, values in (("lengths", lengths), ("units", units)):
+            if values is not None and not callable(values) and len(values) != len(dataset):
+                raise ValueError(f"`{name}` has {len(values)} entries, but the data set has {len(dataset)}.")
+        self.dataset, self.batch_size = dataset, batch_size
+        self._collate, self._shuffle, self._seed = collate_fn, shuffle, seed
+        self._lengths, self._units = lengths, units
+        self._accumulation, self._num_workers = accumulate_grad_batches, num_workers
+        self._epoch = 0
+        self._given = 0  # batches of this epoch
+        self._is_exhausted = False
+        self._resume_at = 0
+
+    @property
+    def sampler(self) -> "StaticLoader":
+        """Where Lightning looks for `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch:
+            self._epoch, self._given, self._resume_at = epoch, 0, 0
+
+    def __len__(self) -> int:
+        if self._is_stream:
+            raise TypeError("An iterable data set has no length.")
+        return -(-len(self.dataset) // self._step_size()) * self._accumulation
+
+    def __iter__(self) -> Iterator[StaticBatch]:
+        self._given, self._resume_at, self._is_exhausted = self._resume_at, 0, False
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self._epoch)
+        batches: Iterable[StaticBatch] = DataLoader(
+            _Assembler(None if self._is_stream else self.dataset, self._collate),
+            sampler=itertools.islice(self._orders(), self._given, None),
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=self._num_workers,
+            generator=torch.Generator().manual_seed(self._seed + self._epoch),  # leaves the global state alone
+        )
+        for batch in batches:
+            self._given += 1
+            yield batch
+        self._is_exhausted = True
+
+    def state_dict(self) -> dict[str, int]:
+        # Lightning reads a loader without a length one batch ahead.
+        ahead = self._is_stream and self._given and not self._is_exhausted
+        if self._is_stream and self._is_exhausted:
+            return {"epoch": self._epoch + 1, "batches": 0, **self._layout()}
+        return {"epoch": self._epoch, "batches": self._given - ahead, **self._layout()}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state["batches"] and (changed := {k: state[k] for k, now in self._layout().items() if state[k] != now}):
+            raise ValueError(
+                f"The checkpoint stopped within an epoch that was cut with {changed}, and now it is {self._layout()}:"
+                " samples would be skipped or repeated. Resume with the same settings and data."
+            )
+        self._epoch, self._given, self._resume_at = state["epoch"], state["batches"], state["batches"]
+
+    def _layout(self) -> dict[str, int]:
+        return {
+            "samples": -1 if self._is_stream else len(self.dataset),
+            "samples_per_step": self._step_size(),
+            "accumulate_grad_batches": self._accumulation,
+        }
+
+    def _step_size(self) -> int:
+        return self.batch_size * self._accumulation * _rank_and_size()[1]
+
+    def _orders(self) -> Iterator[_Order]:
+        rank, ranks = _rank_and_size()
+        parts = ranks * self._accumulation
+        for step in self._stream_steps() if self._is_stream else self._indexed_steps():
+            units = sum(self._units_of(*row) for row in step)
+            for part in range(rank, parts, ranks):
+                real = step[part * self.batch_size : (part + 1) * self.batch_size]
+                filler = [(real or step)[-1]] * (self.batch_size - len(real))
+                yield _Order(real + filler, len(real), units, parts)
+
+    def _units_of(self, position: int, sample: Any) -> int:
+        if self._units is None:
+            return 1
+        return int(self._units(sample) if callable(self._units) else self._units[position])
+
+    def _stream_steps(self) -> Iterator[list[tuple[int, Any]]]:
+        rows = enumerate(self.dataset)
+        while step := list(itertools.islice(rows, self._step_size())):
+            yield step
+
+    def _indexed_steps(self) -> Iterator[list[tuple[int, Any]]]:
+        size, count = self._step_size(), len(self.dataset)
+        generator = torch.Generator().manual_seed(self._seed * 1_000_003 + self._epoch)
+        order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
+        starts: Iterable[int] = range(0, count, size)
+        if self._lengths is not None and count:
+            # Sorting a shuffled order in pools keeps the batches different from epoch to epoch.
+            lengths = torch.as_tensor(self._lengths)
+            pools = order.split(size * _STEPS_SORTED_TOGETHER if self._shuffle else count)
+            order = torch.cat([pool[lengths[pool].argsort(descending=True, stable=True)] for pool in pools])
+            if self._shuffle:
+                starts = (torch.randperm(-(-count // size), generator=generator) * size).tolist()
+        for start in starts:
+            yield [(position, None) for position in order[start : start + size].tolist()]
+
+
+class _Assembler(Dataset[StaticBatch]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+        self._dataset, self._collate = dataset, collate
+
+    def __getitem__(self, order: _Order) -> StaticBatch:
+        samples = [sample if self._dataset is None else self._dataset[position] for position, sample in order.rows]
+        positions = [position if row < order.size else -1 for row, (position, _) in enumerate(order.rows)]
+        return StaticBatch(
+            self._collate(samples),
+            torch.tensor(positions),
+            order.size,
+            torch.tensor(order.step_units),
+            order.step_parts,
+        )
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -1,0 +1,96 @@
+"""Whether replaying a module gives what running it gives. A replay repeats the card's work and skips the Python."""
+
+import enum
+import random
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from lightning_hpu import stalls
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *_HOOKS}
+_STALLS = {"host_read": "reads a value from the card", "dynamic_shape": "has a shape that depends on values"}
+
+
+def is_replayable(value: Any) -> bool:
+    """Whether a graph can take or return this: a tensor on the card, or a constant."""
+    return value.device.type == "hpu" if isinstance(value, Tensor) else isinstance(value, _PLAIN)
+
+
+def python_state(module: nn.Module) -> tuple[Hashable, ...]:
+    """What the module's Python can branch on: training modes, settings, hooks, and which tensors it holds."""
+    state: list[Hashable] = []
+    for part in module.modules():
+        state += [_summary(value) for name, value in vars(part).items() if name not in _BOOKKEEPING]
+        state += map(id, part._buffers.values())
+        state += [(id(p), p.requires_grad) for p in part._parameters.values() if p is not None]
+    return tuple(state)
+
+
+def _summary(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return value
+    return len(value) if isinstance(value, list | dict | set) else id(value)
+
+
+def is_checkpointing() -> bool:
+    """Whether activations are being dropped or moved, to be made again in the backward pass."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = [hook for part in module.modules() for kind in _HOOKS for hook in getattr(part, kind).values()]
+    hooks += [hook for parameter in module.parameters() for hook in (parameter._backward_hooks or {}).values()]
+    # In lazy mode the bridge hooks every module, only to name graph nodes.
+    return any(not str(getattr(hook, "__module__", "")).startswith("habana_frameworks") for hook in hooks)
+
+
+@contextmanager
+def watch_operators(object_to: Callable[[str], None]) -> Iterator[None]:
+    """Report each operator that a replay would get wrong, while the module that calls it is running."""
+
+    def observe(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        if stall := stalls.classify(func, args, kwargs, result):
+            object_to(f"{_STALLS[stall]} at {stalls.calling_line()}")
+        elif func.namespace in ("c10d", "_c10d_functional"):
+            object_to("talks to other ranks")
+        elif torch.Tag.nondeterministic_seeded in func.tags and tree_leaves(result)[0].is_cpu:
+            object_to(f"draws random numbers on the host at {stalls.calling_line()}")
+
+    with stalls.OperatorWatcher(observe):
+        yield
+
+
+def run_and_judge(module: nn.Module, call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, str | None]:
+    """Run the call as usual. Return its result, and what it did outside the card that a replay would not do."""
+    state, versions, draws = python_state(module), _versions(inputs), _host_random_state()
+    result = call()
+    if has_hooks(module):
+        return result, "has hooks"
+    if python_state(module) != state:
+        return result, "changes its own attributes"
+    if _versions(inputs) != versions:
+        return result, "changes an input in place"
+    if _host_random_state() != draws:
+        return result, "draws random numbers on the host"
+    for leaf in tree_leaves(result):
+        if not is_replayable(leaf):
+            hint = " (pass `use_cache=False`)" if type(leaf).__name__.endswith("Cache") else ""
+            return result, f"returns a {'CPU tensor' if isinstance(leaf, Tensor) else type(leaf).__name__}{hint}"
+    return result, None
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors if not tensor.is_inference()]
+
+
+def _host_random_state() -> object:
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and (numpy.random.get_state()[1].tobytes(), numpy.random.get_state()[2:])

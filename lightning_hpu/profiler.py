@@ -1,0 +1,41 @@
+"""Lightning's PyTorch profiler, with the card's activity."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.profilers import PyTorchProfiler
+
+from lightning_hpu import bridge
+
+
+class HPUProfiler(PyTorchProfiler):
+    """Writes a Chrome trace of a few steps, for `chrome://tracing` or Perfetto, into `dirpath` or the log folder.
+
+    Further arguments, such as `schedule`, go to `torch.profiler.profile`.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | Path | None = None,
+        filename: str | None = None,
+        group_by_input_shapes: bool = False,
+        export_to_chrome: bool = True,
+        row_limit: int = 20,
+        sort_by_key: str | None = None,
+        record_module_names: bool = False,
+        **profiler_kwargs: Any,
+    ) -> None:
+        bridge.load()  # some releases replace `ProfilerActivity` as they load, so it is looked up afterwards
+        activity = torch.profiler.ProfilerActivity
+        profiler_kwargs.setdefault("activities", [activity.CPU, activity.HPU])
+        super().__init__(
+            dirpath=dirpath,
+            filename=filename,
+            group_by_input_shapes=group_by_input_shapes,
+            export_to_chrome=export_to_chrome,
+            row_limit=row_limit,
+            sort_by_key=sort_by_key,
+            record_module_names=record_module_names,
+            **profiler_kwargs,
+        )

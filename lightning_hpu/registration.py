@@ -1,0 +1,126 @@
+"""Registers the accelerator and the strategies. The only module that touches Lightning's private connector.
+
+Registering is not enough: the connector refuses `"hpu"` with `strategy="auto"`, builds CUDA autocast, and never
+picks a registered accelerator for `"auto"`. Each wrapper below acts for the HPU and defers to Lightning otherwise.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lightning.fabric.plugins.environments import LightningEnvironment
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.imports import _IS_INTERACTIVE
+from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+
+from lightning_hpu import accelerator, config
+from lightning_hpu.accelerator import HPUAccelerator
+from lightning_hpu.precision import HPUPrecisionPlugin
+from lightning_hpu.strategies import FastDDPStrategy, HPUDDPStrategy, HPUFastDDPStrategy, SingleHPUStrategy
+from lightning_hpu.strategies.base import HPUStrategy
+from lightning_hpu.strategies.cluster import OpenMPIEnvironment
+
+_STRATEGIES = (SingleHPUStrategy, HPUDDPStrategy, HPUFastDDPStrategy, FastDDPStrategy)
+
+
+def register() -> None:
+    HPUAccelerator.register_accelerators(AcceleratorRegistry)
+    for strategy in _STRATEGIES:
+        strategy.register_strategies(StrategyRegistry)
+    for wrapper in (
+        _check_config_and_set_final_flags,
+        _set_parallel_devices_and_init_accelerator,
+        _choose_and_init_cluster_environment,
+        _choose_strategy,
+        _init_strategy,
+        _check_and_init_precision,
+    ):
+        _wrap(wrapper)
+
+
+def _wrap(wrapper: Callable[..., Any]) -> None:
+    stock = getattr(_AcceleratorConnector, wrapper.__name__)
+
+    @functools.wraps(stock)
+    def method(connector: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(connector, functools.partial(stock, connector, *args, **kwargs))
+
+    setattr(_AcceleratorConnector, wrapper.__name__, method)
+
+
+def _wants_hpu(connector: Any) -> bool:
+    return bool(connector._accelerator_flag == "hpu" or isinstance(connector._accelerator_flag, HPUAccelerator))
+
+
+def _check_config_and_set_final_flags(connector: Any, stock: Callable[[], None]) -> None:
+    stock()
+    strategy = connector._strategy_flag
+    is_for_hpu = strategy.startswith("hpu_") if isinstance(strategy, str) else isinstance(strategy, HPUStrategy)
+    if connector._accelerator_flag == "auto" and (is_for_hpu or accelerator.host_has_card()):
+        connector._accelerator_flag = "hpu"
+    if is_for_hpu and not _wants_hpu(connector):
+        raise MisconfigurationException(
+            f"The strategy {_name(strategy)} runs on Gaudi, but the accelerator is {connector._accelerator_flag!r}."
+            ' Pass `accelerator="hpu"`, or another strategy: "fast_ddp" is fast DDP for CPU and CUDA.'
+        )
+
+
+def _set_parallel_devices_and_init_accelerator(connector: Any, stock: Callable[[], None]) -> None:
+    if not _wants_hpu(connector):
+        return stock()
+    accelerator.require_card()
+    strategy = connector._strategy_flag
+    is_single = strategy == "hpu_single" or isinstance(strategy, SingleHPUStrategy)
+    if connector._devices_flag == "auto" and (is_single or _IS_INTERACTIVE):
+        connector._devices_flag = 1
+    stock()
+    devices = connector._devices_flag
+    connector.accelerator._modules = devices if isinstance(devices, list) else None
+    if is_single and len(connector._parallel_devices) * connector._num_nodes_flag > 1:
+        raise MisconfigurationException('"hpu_single" drives one card. For several, use `strategy="hpu_fast_ddp"`.')
+
+
+def _choose_and_init_cluster_environment(connector: Any, stock: Callable[[], Any]) -> Any:
+    environment = stock()
+    is_default = connector._cluster_environment_flag is None and type(environment) is LightningEnvironment
+    return OpenMPIEnvironment() if _wants_hpu(connector) and is_default and OpenMPIEnvironment.detect() else environment
+
+
+def _choose_strategy(connector: Any, stock: Callable[[], Any]) -> Any:
+    if not _wants_hpu(connector):
+        return stock()
+    return "hpu_fast_ddp" if len(connector._parallel_devices) * connector._num_nodes_flag > 1 else "hpu_single"
+
+
+def _init_strategy(connector: Any, stock: Callable[[], None]) -> None:
+    if not _wants_hpu(connector):
+        return stock()
+    asked = connector._strategy_flag
+    if isinstance(asked, str) and f"hpu_{asked}" in StrategyRegistry:  # "ddp" means "hpu_ddp" on a card
+        connector._strategy_flag = f"hpu_{asked}"
+    stock()
+    if not isinstance(connector.strategy, HPUStrategy):
+        names = sorted(name for name in StrategyRegistry if name.startswith("hpu_"))
+        raise MisconfigurationException(f"The strategy {_name(asked)} cannot drive an HPU. Choose one of {names}.")
+    config.check_against_bridge(connector.strategy.gaudi_config)
+
+
+def _check_and_init_precision(connector: Any, stock: Callable[[], Any]) -> Any:
+    if not _wants_hpu(connector):
+        return stock()
+    plugin = connector._precision_plugin_flag
+    if plugin is None:
+        return HPUPrecisionPlugin(connector._precision_flag)
+    if not isinstance(plugin, HPUPrecisionPlugin):
+        what = "would cast for another device" if isinstance(plugin, MixedPrecision) else "does not know the card"
+        raise MisconfigurationException(
+            f"{type(plugin).__name__} {what}. Pass `precision=...` alone, or subclass HPUPrecisionPlugin."
+        )
+    return plugin
+
+
+def _name(strategy: Any) -> str:
+    return repr(strategy) if isinstance(strategy, str) else type(strategy).__name__

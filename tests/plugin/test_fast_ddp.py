@@ -1,0 +1,278 @@
+"""Two real ranks with different data must get the weights that plain PyTorch gets on the joined batch."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torchmetrics import MeanAbsoluteError
+
+from lightning_hpu import HPUFastDDPStrategy
+from lightning_hpu.emulator import counts
+from lightning_hpu.gradients import GradientAverager
+from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
+from tests.processes import fork_ranks
+
+pytestmark = pytest.mark.hpu(ranks=2)
+
+
+@pytest.fixture(params=[("hpu", False), ("hpu", True), ("cpu", False)], ids=["eager", "lazy", "cpu"])
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def lazy(target):
+    return target[1]
+
+
+@pytest.fixture
+def fit(target, lazy):
+    def run(model, data=None, validation=None, **options):
+        made = trainer(target[0], **({"strategy": "fast_ddp"} | options))
+        made.fit(model, loader(data), validation)
+        return made
+
+    return run
+
+
+@pytest.fixture
+def gradient_collectives(monkeypatch):
+    sizes, stock = [], dist.all_reduce
+    monkeypatch.setattr(dist, "all_reduce", lambda x, *a, **k: (sizes.append(x.nbytes), stock(x, *a, **k))[1])
+    return sizes
+
+
+def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collectives):
+    model = Regression()
+    with torch.no_grad():
+        model.net[0].weight.add_(rank())  # rank 0's start counts
+    fit(model, accumulate_grad_batches=4, gradient_clip_val=0.1)
+    assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2, accumulate=4, clip=0.1))
+    assert len(gradient_collectives) == 2
+
+
+class Branches(Regression):
+    def __init__(self):
+        super().__init__()
+        self.only_rank_0, self.some_steps, self.never, self.tied = (nn.Linear(8, 8) for _ in range(4))
+        self.tied.weight = self.net[0].weight
+
+    def loss(self, batch, batch_idx=0, of_rank=0):
+        x = checkpoint(self.tied, self.net(batch[0]), use_reentrant=True)
+        x = self.only_rank_0(x) if of_rank == 0 else x
+        x = self.some_steps(x) if batch_idx == 3 and of_rank == 1 else x
+        return F.mse_loss(x, batch[1])
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_tied_weights_and_parameters_that_only_some_ranks_or_steps_use(fit, accumulate):
+    model = Branches()
+    made = fit(model, accumulate_grad_batches=accumulate)
+    assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2, accumulate=accumulate))
+    assert model.never.weight not in made.optimizers[0].state
+
+
+def test_layers_unfrozen_within_a_window(fit):
+    def make():
+        model = Unfreezing(make_optimizer=lambda all: torch.optim.AdamW([p for p in all if p.requires_grad], lr=0.05))
+        model.net[0].requires_grad_(False)
+        return model
+
+    class Unfreezing(Regression):
+        def unfreeze(self, batch_idx, optimizer):
+            if batch_idx == 3:
+                optimizer.add_param_group({"params": list(self.net[0].requires_grad_().parameters())})
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.unfreeze(batch_idx, self.trainer.optimizers[0])
+
+    model, reference = make(), make()
+    fit(model, accumulate_grad_batches=2)
+    assert_same_weights(model, train_in_plain_pytorch(reference, 2, accumulate=2, before_batch=reference.unfreeze))
+
+
+@pytest.mark.parametrize("clip", [None, "lightning", "torch"])
+def test_manual_accumulation_averages_once_per_step_and_before_any_clipping(fit, clip, gradient_collectives):
+    class Manual(Branches):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers()
+            self.manual_backward(self.loss(batch, batch_idx, self.global_rank) / 3)
+            if batch_idx % 3 == 2:
+                if clip == "lightning":
+                    self.clip_gradients(optimizer, 0.1)
+                elif clip == "torch":
+                    nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+
+    model = Manual()
+    model.automatic_optimization = False
+    fit(model)
+    assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2, accumulate=3, clip=clip and 0.1))
+    assert len(gradient_collectives) == 2
+    assert {type(p.grad) for p in model.parameters()} <= {torch.Tensor, type(None)}
+
+
+class GAN(LightningModule):
+    def __init__(self, toggle=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.generator, self.critic, self.toggle = mlp(), mlp(), toggle
+        self.automatic_optimization = False
+
+    def losses(self, noise, real):
+        yield lambda: F.softplus(-self.critic(self.generator(noise))).mean()
+        yield lambda: (F.softplus(self.critic(self.generator(noise).detach())) + F.softplus(-self.critic(real))).mean()
+
+    def training_step(self, batch):
+        for optimizer, loss in zip(self.optimizers(), self.losses(*batch), strict=True):
+            if self.toggle:
+                self.toggle_optimizer(optimizer)
+            optimizer.zero_grad(set_to_none=self.toggle)
+            self.manual_backward(loss())
+            optimizer.step()
+            if self.toggle:
+                self.untoggle_optimizer(optimizer)
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), lr=0.02) for part in (self.generator, self.critic)]
+
+
+@pytest.mark.parametrize("toggle", [False, True])
+def test_a_gan_with_two_optimizers(fit, toggle, gradient_collectives):
+    model, reference = GAN(toggle), GAN()
+    fit(model)
+    optimizers = reference.configure_optimizers()
+    for first, second in zip(batches(of_rank=0), batches(of_rank=1), strict=True):
+        joined = map(torch.cat, zip(first, second, strict=True))
+        for optimizer, loss in zip(optimizers, reference.losses(*joined), strict=True):
+            optimizer.zero_grad()
+            loss().backward()
+            optimizer.step()
+    assert_same_weights(model, reference)
+    assert len(gradient_collectives) == 12
+
+
+def test_an_optimizer_that_calls_its_closure_repeatedly(fit):
+    def make():
+        return Regression(mlp, lambda p: torch.optim.LBFGS(p, max_iter=3, line_search_fn="strong_wolfe"))
+
+    def closure():
+        optimizer.zero_grad()
+        loss = sum(reference.loss(batches(1, of_rank=r)[0]) for r in range(2)) / 2
+        loss.backward()
+        return loss
+
+    model, reference = make(), make()
+    fit(model, batches(1))
+    optimizer = reference.configure_optimizers()
+    optimizer.step(closure)
+    assert_same_weights(model, reference)
+
+
+def test_every_rank_ends_with_the_buffers_of_rank_0(fit):
+    model = Regression(lambda: nn.Sequential(nn.BatchNorm1d(8), mlp()))
+    fit(model)
+    reference = nn.BatchNorm1d(8)
+    for x, _ in batches(of_rank=0):
+        reference(x)
+    torch.testing.assert_close(list(model.buffers()), list(reference.buffers()))
+
+
+def test_logging_and_torchmetrics_cover_all_ranks(fit):
+    class Model(Regression):
+        def validation_step(self, batch):
+            self.error.update(*batch)
+            self.log("error", self.error)
+            self.log("mean", batch[0].mean(), sync_dist=True)
+            self.log("largest", batch[0].max().cpu(), sync_dist=True, reduce_fx="max")
+
+    model = Model()
+    model.error = MeanAbsoluteError()
+    made = fit(model, validation=loader(batches(1, size=2 + rank())))
+    x, y = map(torch.cat, zip(*batches(1, 2, of_rank=0), *batches(1, 3, of_rank=1), strict=True))
+    expected = {"error": (x - y).abs().mean(), "mean": x.mean(), "largest": x.max()}
+    torch.testing.assert_close(dict(made.callback_metrics), expected)
+    assert made.strategy.reduce(torch.tensor(2**24 + rank()), reduce_op="sum") == 2**25 + 1
+
+
+@pytest.mark.parametrize("target", [("hpu", False), ("hpu", True)], ids=["eager", "lazy"])
+class TestOnCardsOnly:
+    def test_hpu_ddp(self, fit):
+        model = Regression()
+        fit(model, strategy="hpu_ddp", accumulate_grad_batches=4, gradient_clip_val=0.1)
+        assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2, accumulate=4, clip=0.1))
+
+    def test_sync_batchnorm_equals_the_joined_batch(self, fit):
+        def make():
+            return Regression(lambda: mlp(nn.BatchNorm1d(8)), lambda p: torch.optim.SGD(p, lr=0.1))
+
+        model, reference = make(), make()
+        fit(model, sync_batchnorm=True)
+        pairs = zip(batches(of_rank=0), batches(of_rank=1), strict=True)
+        optimizer = reference.configure_optimizers()
+        for pair in pairs:
+            reference.loss([torch.cat(parts) for parts in zip(*pair, strict=True)]).backward()
+            optimizer.step(), optimizer.zero_grad()
+        assert_same_weights(model, reference)
+
+    def test_bf16_on_the_wire_halves_the_bytes(self, fit, gradient_collectives):
+        def make():
+            return Regression(mlp, lambda p: torch.optim.SGD(p, lr=0.1))
+
+        model = make()
+        fit(model, strategy=HPUFastDDPStrategy(wire_dtype=torch.bfloat16))
+        assert set(gradient_collectives) == {2 * sum(p.numel() + 1 for p in model.parameters())}
+        assert_same_weights(model, train_in_plain_pytorch(make(), ranks=2), atol=1e-3)
+
+    def test_ranks_skip_an_overflowed_step_together(self, fit):
+        data = batches(1)
+        data[0][1] *= 1e9 if rank() else 1
+        model = Regression()
+        assert fit(model, data, precision="16-mixed").scaler.get_scale() == 2**15
+        assert_same_weights(model, Regression())
+
+    def test_a_step_is_one_collective_over_one_buffer_and_no_wait(self, fit):
+        readings, storages = [], set()
+
+        class Model(Regression):
+            def on_before_optimizer_step(self, optimizer):
+                readings.append(counts())
+                storages.update(p.grad.untyped_storage().data_ptr() for p in self.parameters())
+
+        fit(Model())
+        spent = readings[5] - readings[2]
+        assert (spent.collectives, spent.host_syncs, spent.compilations, len(storages)) == (3, 0, 0, 1)
+
+
+@pytest.mark.hpu(cards=0)
+def test_any_pattern_of_use_gives_the_mean_gradient_or_none():
+    def check():
+        dist.init_process_group("gloo")
+        parameters = [nn.Parameter(torch.zeros(shape)) for shape in ((), (3,), (2, 2), (0,))]
+        parameters.append(nn.Parameter(torch.zeros(1, 2, 2, 2).to(memory_format=torch.channels_last)))
+        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32)
+        used = st.sets(st.integers(0, len(parameters) - 1))
+
+        @settings(max_examples=60, derandomize=True, database=None, deadline=None)
+        @given(st.lists(st.tuples(used, used), min_size=1, max_size=3))
+        def window(micro_batches):
+            optimizer.zero_grad()
+            for by_rank in micro_batches:
+                if mine := by_rank[rank()]:
+                    averager.before_backward([optimizer])
+                    sum(parameters[index].sum() for index in mine).backward()
+            averager.before_step(optimizer, [optimizer])
+            for index, parameter in enumerate(parameters):
+                uses = sum(index in chosen for by_rank in micro_batches for chosen in by_rank)
+                assert torch.equal(parameter.grad, parameter + uses / 2) if uses else parameter.grad is None
+            averager.after_step(optimizer)
+
+        window()
+
+    fork_ranks(check, ranks=2, cards=0)

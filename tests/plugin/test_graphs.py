@@ -1,0 +1,203 @@
+"""HPU graphs must change nothing but how often the model's Python runs."""
+
+import copy
+import warnings
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torchmetrics import MeanSquaredError
+from transformers import BertConfig, BertForMaskedLM, BertForPreTraining, LlamaConfig, LlamaForCausalLM
+
+from lightning_hpu import GaudiConfig, SingleHPUStrategy
+from tests.models import Regression, assert_same_weights, batches, loader, mlp, trainer
+
+pytestmark = pytest.mark.hpu(lazy=True)
+
+python_calls = Counter()
+
+
+class Net(nn.Module):
+    """Counts, outside itself, how often its Python runs."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = mlp(nn.BatchNorm1d(8), nn.Dropout(0.3)), mlp()
+
+    def forward(self, x):
+        python_calls[self.training] += 1
+        return self.body(x)
+
+    def body(self, x):
+        return self.second(self.first(x))
+
+
+def graphed(use=True, **switches):
+    return SingleHPUStrategy(gaudi_config=GaudiConfig(use_hpu_graphs=use, **switches))
+
+
+def fit_both_ways(make_model, data=None, use=True, **options):
+    """Check that graphs change neither losses, metrics nor weights. Return the graphed model and our warnings."""
+    runs = []
+    for setting in (False, use):
+        python_calls.clear()
+        model, made = make_model(), trainer(strategy=graphed(setting), **options)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            made.fit(model, loader(data or batches(12)), loader((data or batches(12))[:3]))
+        runs.append((model.losses, made.callback_metrics, model.state_dict()))
+    torch.testing.assert_close(*runs, atol=1e-6, rtol=1e-5)
+    return model, [str(warning.message) for warning in caught if "HPU graph" in str(warning.message)]
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_training_with_dropout_accumulation_metrics_and_validation_in_between(accumulate, precision):
+    class Model(Regression):
+        def __init__(self):
+            super().__init__(Net)
+            self.errors = nn.ModuleList([MeanSquaredError(), MeanSquaredError()])
+
+        def loss(self, batch, *_):
+            output = self.net(batch[0])
+            self.errors[self.training](output, batch[1])
+            self.log(f"error_{self.training}", self.errors[self.training], on_epoch=True)
+            return F.mse_loss(output, batch[1])
+
+    options = {"accumulate_grad_batches": accumulate, "val_check_interval": 4, "precision": precision}
+    assert fit_both_ways(Model, **options)[1] == []
+    assert python_calls == {True: 2, False: 2}  # a trial and a capture each
+
+
+@pytest.mark.parametrize(("use", "calls"), [("training", {True: 2, False: 3}), ("inference", {True: 12, False: 2})])
+def test_graphs_for_one_side_only(use, calls):
+    fit_both_ways(lambda: Regression(Net), use=use)
+    assert python_calls == calls
+
+
+def test_kept_outputs_and_inputs_survive_later_replays():
+    class Keeper(Regression):
+        def predict_step(self, batch):
+            self.losses.append((batch[0], self.net(batch[0])))
+
+    model = Keeper()
+    trainer(strategy=graphed()).predict(model, loader())
+    with torch.no_grad():
+        torch.testing.assert_close(model.losses, [(x, model.net(x)) for x, _ in batches()], check_device=False)
+
+
+def test_a_module_called_twice_before_backward():
+    class Siamese(Regression):
+        def loss(self, batch, *_):
+            return F.mse_loss(self.net(batch[0]), self.net(batch[1]).flip(0))
+
+    fit_both_ways(lambda: Siamese(Net))
+    assert python_calls[True] == 3
+
+
+def test_settings_changed_from_outside_and_unfreezing_take_effect():
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.net.first[2].p = 0.1 if batch_idx < 4 else 0.6
+            self.net.second.requires_grad_(batch_idx >= 8)
+
+    fit_both_ways(lambda: Model(Net))
+    assert python_calls[True] == 6
+
+
+def remember(net, x):
+    net.previous = (x + getattr(net, "previous", 0)).detach()
+    return net.previous
+
+
+UNFIT = {
+    "reads a value": lambda net, x: net.first(x) if x.sum() > 0 else -x,
+    "depends on values": lambda net, x: x + x[x > 0].sum(),
+    "random numbers on the host": lambda net, x: x if torch.rand([]) < 0.5 else -x,
+    "its own attributes": remember,
+    "an input in place": lambda net, x: x.relu_(),
+    "gradient checkpointing": lambda net, x: checkpoint(net.first[2:].__call__, net.second(x), use_reentrant=False),
+}
+
+
+@pytest.mark.parametrize("reason", UNFIT)
+def test_a_module_that_a_replay_would_get_wrong_runs_as_python_and_says_so(reason):
+    class Unfit(Net):
+        def body(self, x):
+            return self.second(UNFIT[reason](self, x))
+
+    _, messages = fit_both_ways(lambda: Regression(Unfit))
+    assert "`net`" in messages[0]
+    assert reason in messages[0]
+    assert python_calls[True] == 12
+
+
+def test_hooks_keep_firing():
+    def make():
+        model = Regression(Net)
+        model.net.first[0].register_forward_hook(lambda *_: python_calls.update(["hook"]))
+        return model
+
+    assert "has hooks" in fit_both_ways(make)[1][0]
+    assert python_calls["hook"] == 15
+
+
+def test_fifty_shapes_with_a_limit_of_four_graphs(monkeypatch):
+    captures, stock = [], torch.hpu.HPUGraph.capture_begin
+    monkeypatch.setattr(torch.hpu.HPUGraph, "capture_begin", lambda graph: (captures.append(graph), stock(graph)))
+    model, data = Regression(), [batches(1, size)[0] for size in range(1, 51)] * 3
+    with pytest.warns(UserWarning, match="All 4 HPU graphs are taken"):
+        outputs = trainer(strategy=graphed(max_hpu_graphs=4)).predict(model, loader(data))
+    assert len(captures) == 4
+    torch.testing.assert_close(outputs, [model.net(x).detach() for x, _ in data])
+
+
+def test_a_gradient_penalty_is_refused_rather_than_dropped():
+    class Penalised(Regression):
+        def loss(self, batch, *_):
+            x = batch[0].requires_grad_()
+            return torch.autograd.grad(self.net(x).sum(), x, create_graph=True)[0].norm()
+
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        trainer(strategy=graphed()).fit(Penalised(), loader())
+
+
+def test_a_copy_made_during_training_has_its_own_weights():
+    class Averaged(Regression):
+        def on_train_epoch_end(self):
+            twin, x = copy.deepcopy(self.net), torch.ones(4, 8, device=self.device)
+            nn.init.zeros_(twin[-1].weight), nn.init.zeros_(twin[-1].bias)
+            assert not twin(x).any()
+
+    fit_both_ways(Averaged)
+
+
+TINY = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+@pytest.mark.parametrize(
+    ("make", "masked", "whole"),
+    [
+        (lambda: BertForMaskedLM(BertConfig(**TINY)), False, True),
+        (lambda: BertForMaskedLM(BertConfig(**TINY)), True, False),  # looks whether the mask can be skipped
+        (lambda: BertForPreTraining(BertConfig(**TINY)), False, True),  # one head gets no gradient
+        (lambda: LlamaForCausalLM(LlamaConfig(**TINY)), True, False),
+    ],
+)
+def test_hugging_face_keyword_inputs_and_outputs(make, masked, whole):
+    class Model(Regression):
+        def loss(self, batch, *_):
+            output = self.net(**batch)
+            logits = output.logits if "logits" in output else output.prediction_logits
+            return F.cross_entropy(logits.transpose(1, 2), batch["input_ids"])
+
+    data = [{"input_ids": torch.randint(50, (2, 8))} for _ in range(8)]
+    for index, batch in enumerate(data if masked else []):
+        batch["attention_mask"] = (torch.arange(8) < (8 if index < 4 else 5)).expand(2, 8).long()
+    model, messages = fit_both_ways(lambda: Model(make), data)
+    assert (messages == []) == whole
+    if hasattr(model.net, "cls") and hasattr(model.net.cls, "seq_relationship"):
+        assert_same_weights(model.net.cls.seq_relationship, Model(make).net.cls.seq_relationship, atol=0)
