@@ -1,0 +1,1 @@
+"""Published Gaudi workloads on unmodified Hugging Face models."""

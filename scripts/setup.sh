@@ -19,4 +19,4 @@ else
     .venv/bin/python -m pip install --quiet "torch==$torch"
 fi
 echo "torch==$torch" > .venv/constraints.txt
-.venv/bin/python -m pip install --quiet --constraint .venv/constraints.txt --editable '.[recipes,dev]'
+.venv/bin/python -m pip install --quiet --constraint .venv/constraints.txt --editable '.[recipes,diffusion,llm,deepspeed,dev]'

@@ -1,0 +1,210 @@
+"""The command line of the recipes."""
+
+import argparse
+import inspect
+import os
+import signal
+import sys
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from lightning_hpu import GaudiConfig, HPUCheckpointIO, bridge, config
+from lightning_hpu.command import settings
+
+from . import checkpoints, outputs
+from .errors import RecipeError
+from .predictions import PredictionWriter
+from .presets import Preset, read_presets
+from .report import Report, table
+
+_EPOCHS = 3
+_TRAINER_DEFAULTS = {
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": -1,
+    "enable_model_summary": False,
+}
+_GAUDI_HELP = "Also: --emulate N, --lazy, --eager and --gaudi-config F, as for `lightning-hpu run`."
+_ONE_RUN_ONLY = ("resume", "overwrite", "ckpt_path", "output_dir", "config")
+
+
+class RecipeCLI(LightningCLI):
+    """LightningCLI with presets, a run folder, resuming and a report.
+
+    A recipe's own subclass may override `report` and `predict_callbacks`. The module needs `export(folder)`.
+    """
+
+    folder: outputs.RunFolder
+    preset: Preset | None = None
+
+    def __init__(
+        self, model_class: type[LightningModule], data_class: type[LightningDataModule], **kwargs: Any
+    ) -> None:
+        homes = (Path(inspect.getfile(base)).parent for base in model_class.__mro__)
+        home = next(folder for folder in homes if (folder / "presets.yaml").exists())
+        self.recipe, self.presets = home.name, read_presets(home / "presets.yaml")
+        super().__init__(
+            model_class,
+            data_class,
+            trainer_defaults=_TRAINER_DEFAULTS,
+            seed_everything_default=42,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            parser_kwargs={name: {"epilog": _GAUDI_HELP} for name in self.subcommands()},
+            **kwargs,
+        )
+
+    @classmethod
+    def main(cls, model_class: type[LightningModule], data_class: type[LightningDataModule]) -> None:
+        """Run as a program: with the Gaudi settings, and with mistakes as messages."""
+        warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's, about its own use of torch
+        try:
+            _restart_with_gaudi_settings()
+            cls(model_class, data_class)
+        except (RecipeError, MisconfigurationException, OSError) as error:
+            sys.exit(f"error: {error}")
+        except SIGTERMException:
+            rank_zero_info("Stopped by SIGTERM. To go on, run again with this run's `--output_dir` and `--resume`.")
+            sys.exit(0 if rank_zero_only.rank else 128 + signal.SIGTERM)
+
+    def report(self) -> Report:
+        return Report(warmup_steps=5 if self.subcommand == "fit" else 2)
+
+    def predict_callbacks(self) -> list[Callback]:
+        return [PredictionWriter(self.folder.path / "predictions.jsonl", resume=self.folder.resume)]
+
+    @property
+    def options(self) -> Any:
+        return self.config[self.config["subcommand"]]
+
+    # Options
+
+    @override
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        presets = " ".join(f"{name}: {preset.about}" for name, preset in self.presets.items()).replace("%", "%%")
+        parser.add_argument("--preset", choices=[*self.presets, None], help=f"Named defaults. {presets}")
+        parser.add_argument("--output_dir", type=str | None, help=f"By default, a new runs/{self.recipe}-N.")
+        parser.add_argument("--resume", action="store_true", help="Go on with the run in --output_dir, if it has one.")
+        parser.add_argument("--overwrite", action="store_true", help="Replace an earlier run's results.")
+        parser.add_argument("--save_every_n_steps", type=int, default=500, help="Optimizer steps between checkpoints.")
+
+    @override
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        """The preset, a checkpoint and a resumed run give defaults, in that order. The command line comes last."""
+        given = sys.argv[1:] if args is None else args
+        self.config = parser.parse_args([word for word in given if not word.startswith("--print_config")])
+        command, options = self.config["subcommand"], self.options
+        subparser = self._parser(command)
+        if options.preset:
+            subparser.set_defaults(self.presets[options.preset].options)
+        if options.ckpt_path and Path(options.ckpt_path).is_file():
+            subparser.set_defaults(_saved_options(options.ckpt_path))
+        if options.resume and not options.output_dir:
+            raise RecipeError("`--resume` needs the `--output_dir` of the run to go on with.")
+        if options.resume and (saved := outputs.config_path(Path(options.output_dir), command)).exists():
+            at = given.index(command) + 1
+            given = [*given[:at], f"--config={saved}", *given[at:]]
+        self.config = parser.parse_args(given)
+        self.preset = self.presets.get(self.options.preset)
+
+    def _parse_ckpt_path(self) -> None:
+        """Lightning would let the checkpoint's options overrule the command line."""
+
+    # The run
+
+    @override
+    def before_instantiate_classes(self) -> None:
+        options, command = self.options, str(self.subcommand)
+        path = Path(options.output_dir).expanduser() if options.output_dir else outputs.new_run_folder(self.recipe)
+        resume = options.resume
+        if command == "fit":
+            if resume and not options.ckpt_path and (found := checkpoints.latest(outputs.checkpoint_path(path))):
+                options.ckpt_path = str(found)
+            given = options.ckpt_path and Path(options.ckpt_path).resolve()
+            resume = bool(given) and (resume or path.resolve() in given.parents)
+            if options.resume and not resume:
+                rank_zero_info(f"{path} has no checkpoint yet, so the run starts from the beginning.")
+        kept = options.clone()
+        for name in _ONE_RUN_ONLY:
+            kept.pop(name, None)
+        saved = self._parser(command).dump(kept, skip_none=False, skip_validation=True)
+        self.folder = outputs.RunFolder(path, command, saved, resume=resume, overwrite=options.overwrite)
+
+    @override
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        given, path = self._get(self.config_init, "trainer"), self.folder.path
+        callbacks = given.callbacks if isinstance(given.callbacks, list) else list(filter(None, [given.callbacks]))
+        self._report = self.report()
+        ours: list[Callback] = [self._report, self.folder]
+        if given.enable_progress_bar is not False and not any(isinstance(one, ProgressBar) for one in callbacks):
+            ours.append(TQDMProgressBar())  # Rich's shows nothing in a log file
+        if self.subcommand == "predict":
+            ours += self.predict_callbacks()
+        if self.subcommand == "fit" and given.enable_checkpointing is not False and not given.fast_dev_run:
+            ours.append(checkpoints.LastCheckpoint(outputs.checkpoint_path(path), self.options.save_every_n_steps))
+        elif given.enable_checkpointing is None and self.subcommand != "fit":
+            kwargs["enable_checkpointing"] = False
+        if given.logger in (None, True):
+            kwargs["logger"] = [CSVLogger(path / "logs", "csv"), TensorBoardLogger(path / "logs", "tensorboard")]
+        if given.max_steps == -1 and given.max_epochs is None and given.max_time is None:
+            kwargs["max_epochs"] = _EPOCHS
+        kwargs["default_root_dir"] = given.default_root_dir or path
+        trainer = super().instantiate_trainer(callbacks=[*callbacks, *ours], **kwargs)
+        self._adjust_strategy(trainer.strategy)
+        return trainer
+
+    def _adjust_strategy(self, strategy: Any) -> None:
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:
+            strategy.checkpoint_io = HPUCheckpointIO()  # atomic, and any device reads it
+        is_plain_card = getattr(strategy, "gaudi_config", None) == GaudiConfig() and config.VARIABLE not in os.environ
+        if self.preset and is_plain_card:
+            strategy.gaudi_config = GaudiConfig(**self.preset.switches.get("lazy" if bridge.is_lazy() else "eager", {}))
+            config.check_against_bridge(strategy.gaudi_config)
+
+    @override
+    def _run_subcommand(self, subcommand: str) -> None:
+        trainer, arguments = self.trainer, self._prepare_subcommand_kwargs(subcommand)
+        self.prepare_data(subcommand)
+        arguments |= {"predict": {"return_predictions": False}, "fit": {}}.get(subcommand, {"verbose": False})
+        getattr(trainer, subcommand)(**arguments)
+        if subcommand == "fit" and trainer.enable_validation and self._report.validated_step != trainer.global_step:
+            trainer.validate(self.model, self.datamodule, verbose=False)
+        if trainer.is_global_zero:
+            metrics = {"preset": self.options.preset} if self.preset else {}
+            metrics |= self._report.metrics(trainer, self.preset)
+            self.folder.write_metrics(metrics)
+            print(f"\n{table(metrics)}\nResults are in {self.folder.path}")
+
+    def prepare_data(self, stage: str) -> None:
+        """Before other ranks start and the model loads, so that a bad file is named at once, and only once."""
+        self.trainer.strategy.connect(self.model)
+        self.datamodule.trainer = self.trainer
+        self.datamodule.setup(stage)
+
+
+def _saved_options(checkpoint: str) -> dict[str, Any]:
+    saved = torch.serialization.load(checkpoint, "cpu", weights_only=True, mmap=True)
+    parts = {"model": saved.get("hyper_parameters", {}), "data": saved.get("datamodule_hyper_parameters", {})}
+    return {f"{part}.{name}": value for part in parts for name, value in parts[part].items() if name[0] != "_"}
+
+
+def _restart_with_gaudi_settings() -> None:
+    """The bridge may have loaded with torch, so its settings need a new process."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    settings.add_arguments(parser)
+    given, rest = parser.parse_known_args()
+    if any(vars(given).values()):
+        program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+        os.execve(sys.executable, [sys.executable, *program, *rest], settings.environment(given))

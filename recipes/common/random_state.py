@@ -1,0 +1,28 @@
+"""The generators that dropout and noise draw from, for every rank."""
+
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_hpu import bridge
+
+from .ranks import gather
+
+
+def collect(trainer: Trainer) -> list[dict[str, Any]]:
+    """Call it on every rank."""
+    kind = trainer.strategy.root_device.type
+    return gather({name: _generator(name).get_rng_state().cpu() for name in {"cpu", kind}})
+
+
+def restore(trainer: Trainer, states: list[dict[str, Any]]) -> None:
+    if len(states) != trainer.world_size or set(states[0]) != {"cpu", trainer.strategy.root_device.type}:
+        return rank_zero_warn("The checkpoint is from other devices, so dropout and noise start from the seed again.")
+    for name, state in states[trainer.global_rank].items():
+        _generator(name).set_rng_state(state.cpu())
+
+
+def _generator(kind: str) -> Any:
+    return bridge.hpu().random if kind == "hpu" else torch if kind == "cpu" else torch.get_device_module(kind)
