@@ -81,6 +81,11 @@ def is_lazy() -> bool:
     return bool(_part("utils.internal").is_lazy())
 
 
+def captures_collectives() -> bool:
+    """Whether collectives can be part of an HPU graph."""
+    return is_lazy() and os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("true", "1")
+
+
 def supports_fp16() -> bool:
     return bool(_part("utils.experimental")._is_fp16_supported())
 

@@ -48,6 +48,10 @@ class HPUPrecisionPlugin(MixedPrecision):
             raise MisconfigurationException('First-generation Gaudi has no float16. Use `precision="bf16-mixed"`.')
         return self._storage.convert_module(module)
 
+    def convert_modules(self, module: nn.Module, *fp8_args: Any, **fp8_options: Any) -> nn.Module:
+        """lightning-habana converted layers to FP8 here, and did nothing in any other precision."""
+        return module
+
     @override
     def convert_input(self, data: Any) -> Any:
         return self._storage.convert_input(data)

@@ -38,13 +38,27 @@ def acquire() -> None:
         raise RuntimeError("Device acquire failed: no card is free.")
 
 
+def is_busy(module: int) -> bool:
+    """Whether another process holds the card. Not for a process that holds one: closing the file would release it."""
+    with _open_lock(module) as lock:
+        try:
+            os.lockf(lock.fileno(), os.F_TEST, 0)
+        except OSError:
+            return True
+    return False
+
+
+def _open_lock(module: int) -> IO[str]:
+    folder = Path(tempfile.gettempdir()) / f"lightning_hpu-cards-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return (folder / f"node{_node()}-module{module}").open("w")
+
+
 def _take(module: int) -> bool:
     global _held
     if not 0 <= module < installed:
         return False
-    folder = Path(tempfile.gettempdir()) / f"lightning_hpu-cards-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    lock = (folder / f"node{_node()}-module{module}").open("w")
+    lock = _open_lock(module)
     try:
         fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:

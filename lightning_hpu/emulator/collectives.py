@@ -1,5 +1,6 @@
 """The `hccl` backend: gloo underneath, with HCCL's refusals and number formats."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,7 +12,11 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_hpu.emulator.capture import Capture
 from lightning_hpu.emulator.runtime import core
+
+_LAZY_COLLECTIVES = "PT_HPU_ENABLE_LAZY_COLLECTIVES"
+_JOIN_GRAPHS = os.environ.get(_LAZY_COLLECTIVES, "").lower() in ("true", "1")  # read once, as the bridge loads
 
 counters = {"collectives": 0, "collective_bytes": 0}
 
@@ -60,7 +65,9 @@ def _kernel(name: str) -> Callable[..., Any]:
 
     def collective(*args: Any) -> Any:
         if core.capturing():
-            raise RuntimeError("Collectives cannot be captured in an HPU graph.")
+            if not _JOIN_GRAPHS:
+                raise RuntimeError(f"Collectives cannot be captured in an HPU graph without {_LAZY_COLLECTIVES}=true.")
+            return Capture.record(lambda: collective(*args))
         arguments = dict(zip(names, args, strict=False))
         if name in _REDUCTIONS and arguments["reduce_op"].op() not in _REDUCE_OPS:
             raise RuntimeError("Unsupported ReduceOp for HCCL process group: it has SUM, MIN, MAX and PRODUCT.")

@@ -5,6 +5,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+from torch.nn.attention import SDPBackend
+
+from lightning_hpu.emulator.runtime import core
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _kernels = torch.library.Library("aten", "IMPL")
@@ -21,6 +25,22 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
     kept = torch.empty_like(x).bernoulli_(1 - p)
     return x * kept * (0 if p == 1 else 1 / (1 - p)), kept.bool()
+
+
+@_kernel
+def _fused_sdp_choice(*args: Any, **options: Any) -> int:
+    """ATen calls this kernel directly, also with the fake tensors of a trace, which have no memory."""
+    if is_fake(args[0]):
+        return int(SDPBackend.MATH)
+    return int(torch.ops.aten._fused_sdp_choice(*map(_host_alias, args), **options))
+
+
+def _host_alias(value: Any) -> Any:
+    if not (isinstance(value, Tensor) and value.device.type == "hpu"):
+        return value
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        alias = core.on_host(value)
+    return alias.requires_grad_() if value.requires_grad and not alias.is_inference() else alias
 
 
 @_kernel

@@ -18,6 +18,7 @@ def overwrite_torch_functions() -> None:
     _replace(torch.random, "fork_rng", _fork_rng)
     _replace(dist, "init_process_group", _init_process_group)
     _replace(dist, "new_group", _new_group)
+    _replace(Tensor, "record_stream", _record_stream)
     if is_lazy():
         _replace(torch, "save", _save)
         _replace(torch, "load", _load)
@@ -51,6 +52,12 @@ def _init_process_group(stock: Any, backend: str, *args: Any, device_id: Any = N
 
 def _new_group(stock: Any, ranks: Any = None, timeout: Any = None, backend: Any = None, pg_options: Any = None) -> Any:
     return stock(ranks, timeout, backend, pg_options)
+
+
+def _record_stream(stock: Any, tensor: Tensor, stream: Any) -> None:
+    """Takes the bridge's streams. Work is finished when a kernel returns, so none can outlive a tensor."""
+    if tensor.device.type != "hpu":
+        stock(tensor, stream)
 
 
 def _save(stock: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:

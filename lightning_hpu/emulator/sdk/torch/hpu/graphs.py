@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import itertools
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -13,35 +12,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from lightning_hpu.emulator.capture import Capture
 from lightning_hpu.emulator.runtime import core
 
 from ..utils.internal import is_lazy
 
 __all__ = ["HPUGraph", "ModuleCacher", "graph", "make_graphed_callables", "wrap_in_hpu_graph"]
 
-_ids = itertools.count()
-
 
 class HPUGraph:
     def __init__(self) -> None:
-        self._id = next(_ids)
+        self._capture = Capture()
 
     def capture_begin(self) -> None:
         if not is_lazy():
             raise RuntimeError("HPU graphs need lazy mode: set PT_HPU_LAZY_MODE=1.")
-        core.capture_begin(self._id)
+        self._capture.begin()
 
     def capture_end(self) -> None:
-        core.capture_end()
+        self._capture.end()
 
     def replay(self, asynchronous: bool = False) -> None:
-        core.replay(self._id)
+        self._capture.replay()
 
     def reset(self) -> None:
-        core.destroy_graph(self._id)
-
-    def __del__(self, destroy: Any = core.destroy_graph.default._op) -> None:  # bound early: this may run at exit
-        destroy(self._id)
+        self._capture.destroy()
 
 
 @contextmanager

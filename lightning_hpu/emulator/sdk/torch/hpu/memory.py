@@ -4,9 +4,11 @@ from ._utils import Device, _acquire
 
 __all__ = [
     "max_memory_allocated",
+    "max_memory_cached",
     "max_memory_reserved",
     "mem_get_info",
     "memory_allocated",
+    "memory_cached",
     "memory_reserved",
     "memory_stats",
     "reset_peak_memory_stats",
@@ -44,7 +46,7 @@ def memory_reserved(device: Device = None) -> int:
     return memory_stats(device)["Limit"]
 
 
-max_memory_reserved = memory_reserved
+max_memory_reserved = memory_cached = max_memory_cached = memory_reserved
 
 
 def mem_get_info(device: Device = None) -> tuple[int, int]:
