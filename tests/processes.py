@@ -40,6 +40,9 @@ def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
                 os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank))
             for name, value in (env(rank) if callable(env) else env or {}).items():
                 os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            # DeepSpeed chooses its device when it is imported, and the parent has no card.
+            for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
+                del sys.modules[module]
             lightning_hpu.emulate(cards or ranks) if cards != 0 else None
             from lightning.pytorch.utilities import rank_zero_only
 

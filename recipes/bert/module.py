@@ -1,7 +1,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForMaskedLM, BertConfig
 from typing_extensions import override
@@ -37,13 +36,11 @@ class BertModule(RecipeModule):
 
     @override
     def build_model(self) -> nn.Module:
-        config, trust = self._config(), self.trust_remote_code
+        config = self._config()
         if self.from_scratch:
-            model = AutoModelForMaskedLM.from_config(config, trust_remote_code=trust)
+            model = AutoModelForMaskedLM.from_config(config, trust_remote_code=self.trust_remote_code)
         else:
-            model = AutoModelForMaskedLM.from_pretrained(
-                self.model_name_or_path, config=config, dtype=torch.float32, trust_remote_code=trust
-            )
+            model = AutoModelForMaskedLM.from_pretrained(self.model_name_or_path, config=config, **self.loading)
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model

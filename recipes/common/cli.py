@@ -55,6 +55,7 @@ class RecipeCLI(LightningCLI):
         homes = (Path(inspect.getfile(base)).parent for base in model_class.__mro__)
         home = next(folder for folder in homes if (folder / "presets.yaml").exists())
         self.recipe, self.presets = home.name, read_presets(home / "presets.yaml")
+        self._words = list(sys.argv[1:] if kwargs.get("args") is None else kwargs["args"])
         super().__init__(
             model_class,
             data_class,
@@ -92,6 +93,12 @@ class RecipeCLI(LightningCLI):
     # Options
 
     @override
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that is asked for, since each parser takes a while to build."""
+        every = LightningCLI.subcommands()
+        return {name: every[name] for name in self._words[:1] if name in every} or every
+
+    @override
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         presets = " ".join(f"{name}: {preset.about}" for name, preset in self.presets.items()).replace("%", "%%")
         parser.add_argument("--preset", choices=[*self.presets, None], help=f"Named defaults. {presets}")
@@ -103,7 +110,7 @@ class RecipeCLI(LightningCLI):
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         """The preset, a checkpoint and a resumed run give defaults, in that order. The command line comes last."""
-        given = sys.argv[1:] if args is None else args
+        given = self._words
         self.config = parser.parse_args([word for word in given if not word.startswith("--print_config")])
         command, options = self.config["subcommand"], self.options
         subparser = self._parser(command)

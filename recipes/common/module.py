@@ -1,6 +1,7 @@
 """The LightningModule of the recipes: optimizer, exact averages, resuming and export."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -74,7 +75,14 @@ class RecipeModule(LightningModule):
     @override
     def configure_model(self) -> None:
         if self.model is None:
-            self.model = self.build_model().train()
+            # Lightning would build on the card, where each initialiser compiles and the seed gives other weights.
+            with nullcontext() if self.shards_weights else torch.device("cpu"):
+                self.model = self.build_model().train()
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """For `from_pretrained`. Transformers' hub kernels are remote code, and they refuse the card."""
+        return {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code, "use_kernels": False}
 
     @override
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -96,6 +104,11 @@ class RecipeModule(LightningModule):
     def speed_up(self) -> Callable[[nn.Module], None] | None:
         """An HPU strategy's way to graph or compile a decoding step."""
         return getattr(self._trainer and self._trainer.strategy, "speed_up", None)
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether each call of the model is a collective, which every rank must join."""
+        return getattr(self._trainer and self._trainer.strategy, "shards_weights", False)
 
     # Training
 

@@ -1,0 +1,10 @@
+import datasets
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # undoes what `seed_everything` leaves behind
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
