@@ -61,7 +61,7 @@ def _to_cpu(value: Any, moved: dict[int, Tensor]) -> Any:
     """A copy with plain CPU tensors. A tensor that appears twice stays one tensor."""
     if isinstance(value, Tensor):
         if id(value) not in moved:
-            moved[id(value)] = value.detach().cpu().as_subclass(Tensor)
+            moved[id(value)] = value if value.is_meta else value.detach().cpu().as_subclass(Tensor)
         return moved[id(value)]
     if isinstance(value, dict):
         mapping = copy.copy(value)  # keeps the `_metadata` of a state dict

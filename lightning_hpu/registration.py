@@ -16,20 +16,18 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
 
-from lightning_hpu import accelerator, config
+from lightning_hpu import accelerator, strategies
 from lightning_hpu.accelerator import HPUAccelerator
 from lightning_hpu.precision import HPUPrecisionPlugin
-from lightning_hpu.strategies import FastDDPStrategy, HPUDDPStrategy, HPUFastDDPStrategy, SingleHPUStrategy
+from lightning_hpu.strategies import SingleHPUStrategy
 from lightning_hpu.strategies.base import HPUStrategy
 from lightning_hpu.strategies.cluster import OpenMPIEnvironment
-
-_STRATEGIES = (SingleHPUStrategy, HPUDDPStrategy, HPUFastDDPStrategy, FastDDPStrategy)
 
 
 def register() -> None:
     HPUAccelerator.register_accelerators(AcceleratorRegistry)
-    for strategy in _STRATEGIES:
-        strategy.register_strategies(StrategyRegistry)
+    for name in strategies.__all__:
+        getattr(strategies, name).register_strategies(StrategyRegistry)
     for wrapper in (
         _check_config_and_set_final_flags,
         _set_parallel_devices_and_init_accelerator,
@@ -61,6 +59,8 @@ def _check_config_and_set_final_flags(connector: Any, stock: Callable[[], None])
     is_for_hpu = strategy.startswith("hpu_") if isinstance(strategy, str) else isinstance(strategy, HPUStrategy)
     if connector._accelerator_flag == "auto" and (is_for_hpu or accelerator.host_has_card()):
         connector._accelerator_flag = "hpu"
+    if _wants_hpu(connector) and isinstance(strategy, str) and f"hpu_{strategy}" in StrategyRegistry:
+        connector._strategy_flag = f"hpu_{strategy}"  # "ddp" means "hpu_ddp" on a card
     if is_for_hpu and not _wants_hpu(connector):
         raise MisconfigurationException(
             f"The strategy {_name(strategy)} runs on Gaudi, but the accelerator is {connector._accelerator_flag!r}."
@@ -99,25 +99,26 @@ def _init_strategy(connector: Any, stock: Callable[[], None]) -> None:
     if not _wants_hpu(connector):
         return stock()
     asked = connector._strategy_flag
-    if isinstance(asked, str) and f"hpu_{asked}" in StrategyRegistry:  # "ddp" means "hpu_ddp" on a card
-        connector._strategy_flag = f"hpu_{asked}"
     stock()
     if not isinstance(connector.strategy, HPUStrategy):
         names = sorted(name for name in StrategyRegistry if name.startswith("hpu_"))
         raise MisconfigurationException(f"The strategy {_name(asked)} cannot drive an HPU. Choose one of {names}.")
-    config.check_against_bridge(connector.strategy.gaudi_config)
+    connector.strategy._check_switches()
 
 
 def _check_and_init_precision(connector: Any, stock: Callable[[], Any]) -> Any:
     if not _wants_hpu(connector):
         return stock()
-    plugin = connector._precision_plugin_flag
+    plugin, kind = connector._precision_plugin_flag, connector.strategy._precision_class
     if plugin is None:
-        return HPUPrecisionPlugin(connector._precision_flag)
-    if not isinstance(plugin, HPUPrecisionPlugin):
+        return kind(connector._precision_flag)
+    if type(plugin) is HPUPrecisionPlugin and kind is not HPUPrecisionPlugin:
+        return kind(plugin.precision)
+    if not isinstance(plugin, kind):
         what = "would cast for another device" if isinstance(plugin, MixedPrecision) else "does not know the card"
+        what = "is for another strategy" if isinstance(plugin, HPUPrecisionPlugin) else what
         raise MisconfigurationException(
-            f"{type(plugin).__name__} {what}. Pass `precision=...` alone, or subclass HPUPrecisionPlugin."
+            f"{type(plugin).__name__} {what}. Pass `precision=...` alone, or subclass {kind.__name__}."
         )
     return plugin
 

@@ -30,11 +30,16 @@ from lightning_hpu.strategies import loops
 class HPUStrategy(Strategy):
     """A mixin: it goes before one of Lightning's strategies in the list of bases."""
 
+    _precision_class: Any = HPUPrecisionPlugin
+
     def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
         self.gaudi_config = config.resolve(gaudi_config)
         config.export_autocast_lists(self.gaudi_config, os.environ, too_late=bridge.is_loaded())
+        super().__init__(*args, **kwargs)
         self._speed_up: GraphCache | CompiledRegions | None = None
+
+    def _check_switches(self) -> None:
+        config.check_against_bridge(self.gaudi_config)
 
     @property
     @override
@@ -90,11 +95,14 @@ class HPUStrategy(Strategy):
 
     @override
     def teardown(self) -> None:
+        self._undo_switches()
+        super().teardown()
+
+    def _undo_switches(self) -> None:
         if self._speed_up is not None:
             self._speed_up.remove()
             self._speed_up = None
         optim.unfuse_adamw(self.optimizers)
-        super().teardown()
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:

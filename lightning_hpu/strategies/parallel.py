@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_hpu.accelerator import CARD
 from lightning_hpu.strategies import cluster, loops
 from lightning_hpu.strategies.base import HPUStrategy
 from lightning_hpu.strategies.launcher import SupervisingLauncher
@@ -59,6 +60,12 @@ def _op_name(op: Any) -> str:
 
 class HPUParallelBase(HPUStrategy, SupervisedStrategy):
     """One process per card, over HCCL."""
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        device = super().root_device
+        return CARD if device == torch.device("hpu") else device
 
     @override
     def _configure_launcher(self) -> None:
