@@ -27,6 +27,7 @@ class GraphCache:
 
     def __init__(self, model: nn.Module, *, training: bool, inference: bool, limit: int) -> None:
         self.size = 0
+        self.paused = False  # while set, every module runs as usual
         self._limit = limit
         self._enabled = {True: training, False: inference}  # by whether gradients are on
         self._names: dict[nn.Module, str] = {}
@@ -54,7 +55,7 @@ class GraphCache:
         if self._on_trial:
             return self._run_within_trial(module, run)
         wanted = module in self._calls and self._enabled[torch.is_grad_enabled()]
-        if self._is_capturing or not wanted or fitness.is_checkpointing():
+        if self.paused or self._is_capturing or not wanted or fitness.is_checkpointing():
             return run()
         leaves, layout = tree_flatten((args, kwargs))
         if not all(map(fitness.is_replayable, leaves)):

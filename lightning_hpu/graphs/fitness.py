@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from lightning_hpu import stalls
+from lightning_hpu import bridge, stalls
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -59,9 +59,9 @@ def watch_operators(object_to: Callable[[str], None]) -> Iterator[None]:
     def observe(func: Any, args: Any, kwargs: Any, result: Any) -> None:
         if stall := stalls.classify(func, args, kwargs, result):
             object_to(f"{_STALLS[stall]} at {stalls.calling_line()}")
-        elif func.namespace in ("c10d", "_c10d_functional"):
-            object_to("talks to other ranks")
-        elif torch.Tag.nondeterministic_seeded in func.tags and tree_leaves(result)[0].is_cpu:
+        elif func.namespace in ("c10d", "_c10d_functional") and not bridge.captures_collectives():
+            object_to("talks to other ranks without PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
+        elif torch.Tag.nondeterministic_seeded in func.tags and getattr(tree_leaves(result)[0], "is_cpu", False):
             object_to(f"draws random numbers on the host at {stalls.calling_line()}")
 
     with stalls.OperatorWatcher(observe):
