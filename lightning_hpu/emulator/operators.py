@@ -32,7 +32,8 @@ def _fused_sdp_choice(*args: Any, **options: Any) -> int:
     """ATen calls this kernel directly, also with the fake tensors of a trace, which have no memory."""
     if is_fake(args[0]):
         return int(SDPBackend.MATH)
-    return int(torch.ops.aten._fused_sdp_choice(*map(_host_alias, args), **options))
+    with torch._C._DisableTorchDispatch():  # the inside of a kernel is hidden from dispatch modes
+        return int(torch.ops.aten._fused_sdp_choice(*map(_host_alias, args), **options))
 
 
 def _host_alias(value: Any) -> Any:

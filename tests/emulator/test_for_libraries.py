@@ -12,7 +12,7 @@ from lightning_hpu.emulator import counts
 def test_attention_compiles_and_trains_its_mask():
     def gradients(attend, device):
         torch.manual_seed(0)
-        inputs = [torch.randn(1, 2, 4, 4).to(device).requires_grad_() for _ in range(4)]
+        inputs = [torch.randn(2, 4, 4, 4).transpose(1, 2).to(device).requires_grad_() for _ in range(4)]
         return torch.autograd.grad(attend(*inputs).square().sum(), inputs)
 
     expected = gradients(F.scaled_dot_product_attention, "cpu")
