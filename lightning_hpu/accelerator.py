@@ -77,6 +77,20 @@ class HPUAccelerator(Accelerator):
     def get_parallel_devices(devices: int | list[int]) -> list[torch.device]:
         return [CARD] * (devices if isinstance(devices, int) else len(devices))
 
+    @staticmethod
+    def get_device_name() -> str:
+        """Such as `GAUDI2`, or empty without a card. This acquires one."""
+        return str(bridge.hpu().get_device_name()) if HPUAccelerator.is_available() else ""
+
+    @staticmethod
+    def is_lazy() -> bool:
+        return bridge.is_installed() and bridge.is_lazy()
+
+    @staticmethod
+    def is_fp8_available() -> tuple[bool, str]:
+        """The answer and its reason, as lightning-habana gave them."""
+        return False, "FP8 is not offered yet."
+
     def _choose_card(self, local_rank: int, local_size: int) -> None:
         """Point the bridge at this rank's module, before anything acquires a card."""
         current = os.environ.get(MODULE_ID)

@@ -1,0 +1,3 @@
+"""Where lightning-habana had its support for Lightning Fabric."""
+
+raise ImportError("lightning_hpu does not offer Lightning Fabric yet. Use `lightning.pytorch.Trainer`.")
