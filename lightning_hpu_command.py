@@ -4,11 +4,18 @@ It lies outside the package because importing that imports torch, which may load
 when the bridge is broken, and must not load it before the settings are made.
 """
 
+import importlib.util
 import os
+import runpy
 import sys
+from pathlib import Path
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["doctor"]:  # it must answer even when torch cannot be imported
+        package = importlib.util.find_spec("lightning_hpu")
+        assert package is not None and package.origin is not None
+        return int(runpy.run_path(str(Path(package.origin).parent / "command" / "doctor.py"))["run_alone"]())
     given = dict(os.environ)
     os.environ.update(TORCH_DEVICE_BACKEND_AUTOLOAD="0", LIGHTNING_HPU_EMULATE="0")
     from lightning_hpu import command

@@ -1,14 +1,14 @@
 """Notices the operators that make the host wait for the card. It works on any card, through PyTorch alone."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 Stall = Literal["host_read", "dynamic_shape"]
 
@@ -35,15 +35,21 @@ class OperatorWatcher(TorchDispatchMode):
         return result
 
 
+@cache
 def _is_composite(func: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     name = func.name()
     return func.namespace == "aten" and has_kernel(name, _COMPOSITE) and not has_kernel(name, "HPU")
 
 
+def flattened(values: Iterable[Any]) -> list[Any]:
+    """An operator's arguments or results, whose lists are one level deep."""
+    return [item for value in values for item in (value if isinstance(value, list | tuple) else (value,))]
+
+
 def classify(func: Any, args: Any, kwargs: Any, result: Any) -> Stall | None:
     """How this call makes the host wait, if it does."""
-    if not any(isinstance(value, Tensor) and value.device.type == "hpu" for value in tree_leaves(args)):
+    if not any(isinstance(value, Tensor) and value.device.type == "hpu" for value in flattened(args)):
         return None
     name = func._schema.name
     if name in _INDEXING:

@@ -42,7 +42,8 @@ class RecompilationMonitor(Callback):
     ) -> None:
         self._batches += 1
         changes = []
-        for name, shape in tensor_shapes(batch):
+        for name, tensor in named_tensors(batch):
+            shape = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
             if shape not in (known := self._shapes[name]):
                 changes.append(f"`{name}` is {shape}" + (f", after {known[-1]}" if known else ""))
                 known.append(shape)
@@ -58,13 +59,13 @@ class RecompilationMonitor(Callback):
         )
 
 
-def tensor_shapes(value: Any, name: str = "batch") -> Iterator[tuple[str, str]]:
-    """Each tensor in a batch: the expression that reaches it, and its type and shape."""
+def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in a batch, after the expression that reaches it."""
     if isinstance(value, Tensor):
-        yield name, f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        yield name, value
     elif hasattr(value, "_asdict") or is_dataclass(value):
         for field, item in (value._asdict() if hasattr(value, "_asdict") else vars(value)).items():
-            yield from tensor_shapes(item, f"{name}.{field}")
+            yield from named_tensors(item, f"{name}.{field}")
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from tensor_shapes(item, f"{name}[{key!r}]")
+            yield from named_tensors(item, f"{name}[{key!r}]")

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu import __version__
-from lightning_hpu.command import run
+from lightning_hpu.command import check, doctor, run, selftest
+from lightning_hpu.diagnostics.processes import ProcessError
 
 # Each has `add_arguments(parser)` and `main(arguments) -> exit status`; its docstring is its help.
-_SUBCOMMANDS = {"run": run}
+_SUBCOMMANDS = {"run": run, "doctor": doctor, "check": check, "selftest": selftest}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,6 +23,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         return int(_SUBCOMMANDS[arguments.subcommand].main(arguments))
-    except (MisconfigurationException, OSError, ValueError) as error:
+    except (MisconfigurationException, OSError, ProcessError, ValueError) as error:
         print(f"lightning-hpu {arguments.subcommand}: {error}", file=sys.stderr)
         return 2

@@ -1,0 +1,5 @@
+"""What `GaudiCheck` and the `check` and `selftest` commands are made of."""
+
+from lightning_hpu.diagnostics.report import Finding, Report
+
+__all__ = ["Finding", "Report"]

@@ -1,0 +1,181 @@
+"""Watches the steps of one stage, through PyTorch's modes and hooks alone: so on a card as on the emulator."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from lightning_hpu import bridge, stalls
+from lightning_hpu.diagnostics.graph_breaks import GraphBreaks
+from lightning_hpu.diagnostics.patching import replaced
+from lightning_hpu.diagnostics.places import Locator, Origin, Place
+from lightning_hpu.diagnostics.recompiles import Recompiles
+from lightning_hpu.diagnostics.report import Finding
+
+_HEAVY = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
+_SPOKEN = {
+    "__bool__": "A condition on a tensor",
+    "__float__": "`float()`",
+    "__int__": "`int()`",
+    "__index__": "A tensor used as a Python index",
+    "__format__": "Printing a tensor",
+    "__repr__": "Printing a tensor",
+    "__getitem__": "Indexing",
+    "__setitem__": "Assigning by index",
+}
+_TORCHMETRICS = "Try `validate_args=False`. Or keep predictions and targets, and update the metric once an epoch."
+_SELDOM = 0.25  # the share of steps, or of passes through the model, up to which the host may wait
+
+
+@dataclass
+class _Events:
+    """What happened at one line."""
+
+    message: str
+    count: int = 0
+    turns: set[int] = field(default_factory=set)
+    is_download: bool = False
+
+
+class Analysis:
+    """`source` is the line that makes the batches, as well as it is known."""
+
+    def __init__(self, locator: Locator, source: Place, *, training: bool, graphable: bool) -> None:
+        self.steps = 0
+        self._locator, self._source, self._training, self._graphable = locator, source, training, graphable
+        self._recompiles = Recompiles(lazy=bridge.is_lazy(), training=training)
+        self._breaks = GraphBreaks(locator, lambda origin, reason: self._record("graph_break", origin, reason))
+        self._events: dict[tuple[str, Place], _Events] = {}
+        self._function = _RunningFunction(self._note_wait)
+        # A turn is an optimizer step in training, and otherwise a pass through the model: decoding has many a step.
+        self._turns = 0
+
+    @contextmanager
+    def step(self, inputs: dict[str, Tensor], *, starts_turn: bool) -> Iterator[None]:
+        self.steps += 1
+        self._turns += starts_turn or not self._turns
+        self._calls: Counter[int] = Counter()
+        self._passes = 1
+        self._recompiles.start_step(inputs)
+        wide = [name for name, tensor in inputs.items() if _is_wide(tensor)]
+        self._has_float64 = bool(wide)
+        if wide:
+            self._record("float64", Origin(self._source), f"`{wide[0]}` is float64, which a card computes as float32.")
+        with ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(self._before_module))
+            stack.enter_context(register_module_forward_hook(self._after_module, with_kwargs=True))
+            stack.enter_context(replaced(bridge.hpu(), "synchronize", self._synchronize))
+            stack.enter_context(self._function)
+            stack.enter_context(stalls.OperatorWatcher(self._observe))
+            yield
+        self._recompiles.end_step()
+
+    def _before_module(self, module: nn.Module, args: Any) -> None:
+        if any(parameter is not None for parameter in module._parameters.values()):
+            self._calls[id(module)] += 1
+            if self._calls[id(module)] > self._passes:
+                self._passes += 1
+                self._turns += not self._training
+                self._recompiles.start_pass(self._passes)
+        if self._graphable:
+            self._breaks.before(module)
+
+    def _after_module(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if self._graphable:
+            self._breaks.after(module, dict(enumerate(args, start=1)) | kwargs)
+
+    def _synchronize(self, stock: Callable[[], None]) -> None:
+        self._note_wait("`synchronize`")
+        stock()
+
+    def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        arguments, results = stalls.flattened((*args, *kwargs.values())), stalls.flattened([result])
+        name = self._function.name or func.overloadpacket.__name__
+        spoken = _SPOKEN.get(name, f"`{name.strip('_')}`")
+        if not any(map(_is_on_card, (*arguments, *results))):
+            if torch.Tag.nondeterministic_seeded in func.tags:
+                self._breaks.note_host_draw()
+            elif func._schema.name in _HEAVY:
+                self._record("cpu_tensor", self._locator.caller(), f"{spoken}{{}} computes on the CPU in a step.")
+            return
+        stall, origin = stalls.classify(func, args, kwargs, result), self._locator.caller()
+        if stall == "host_read":
+            if not self._function.checks_only_on_host:
+                self._note_wait(spoken, is_download=isinstance(result, Tensor))
+            return
+        if stall == "dynamic_shape":
+            self._recompiles.note_dynamic_shape()
+            spoken = spoken.replace("ndexing", "ndexing with a boolean mask").replace("by index", "by a boolean mask")
+            what = "has a shape that depends on values: the host waits, each size compiles, and no HPU graph holds it"
+            self._record("dynamic_shape", origin, f"{spoken}{{}} {what}.")
+        if origin and any(map(_is_wide, results)) and not (self._has_float64 and any(map(_is_wide, arguments))):
+            self._has_float64 = True
+            self._record("float64", origin, f"{spoken}{{}} gives float64, which a card computes as float32.")
+        self._recompiles.note_operator(origin, spoken, func, arguments, results)
+
+    def _note_wait(self, spoken: str, is_download: bool = False) -> None:
+        message = f"{spoken}{{}} makes the host wait for the card, which then waits for the host."
+        self._record("host_sync", self._locator.caller(), message, is_download)
+
+    def _record(self, kind: str, origin: Origin | None, message: str, is_download: bool = False) -> None:
+        if origin:
+            new = _Events(message.replace("{}", origin.through), is_download=is_download)
+            events = self._events.setdefault((kind, origin.place), new)
+            events.count += 1
+            events.turns.add(self._turns)
+
+    def findings(self) -> Iterator[Finding]:
+        yield from self._recompiles.findings(self.steps, self._source)
+        for (kind, place), events in self._events.items():
+            if self._is_fault(kind, events) and not (kind == "host_sync" and ("dynamic_shape", place) in self._events):
+                cure = _TORCHMETRICS if " in torchmetrics." in events.message else ""
+                yield Finding.at(place, kind, events.message, cure, events.count, self.steps)
+
+    def _is_fault(self, kind: str, events: _Events) -> bool:
+        turns = len(events.turns)
+        if kind == "graph_break":
+            return turns > 1  # the first call may fill a cache
+        if kind not in ("host_sync", "cpu_tensor"):
+            return True
+        fetches_results = not self._training and turns <= self.steps and (events.is_download or kind == "cpu_tensor")
+        return turns > _SELDOM * self._turns and not fetches_results
+
+    def few_shapes(self) -> str | None:
+        return self._recompiles.few_shapes()
+
+
+class _RunningFunction(TorchFunctionMode):
+    """Knows the name under which the user called the running operator."""
+
+    def __init__(self, note_wait: Callable[[str], None]) -> None:
+        super().__init__()
+        self.name = ""
+        self.checks_only_on_host = False
+        self._note_wait = note_wait
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        # Printing turns dispatch modes off.
+        if _is_on_card(args[0] if args else None) and (name == "__repr__" or (name == "__format__" and args[0].dim())):
+            self._note_wait(_SPOKEN[name])
+        self.name = "" if name in ("backward", "grad", "__get__") else name
+        # PyTorch reads the classes to check their range. The card has a kernel of its own for this.
+        self.checks_only_on_host = name == "one_hot" and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self.name, self.checks_only_on_host = "", False
+
+
+def _is_on_card(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.device.type == "hpu"
+
+
+def _is_wide(value: Any) -> bool:
+    return _is_on_card(value) and value.dtype in (torch.float64, torch.complex128)

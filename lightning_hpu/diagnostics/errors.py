@@ -1,0 +1,24 @@
+"""Turns the exception that ended a run into a finding."""
+
+import re
+
+import torch
+
+from lightning_hpu.diagnostics.places import Place
+from lightning_hpu.diagnostics.report import Finding
+
+_LONGEST_MESSAGE = 600
+_DEVICE_MIX = re.compile(r"same device|Input type .* and (weight|bias) type .*(hpu|HPU)|got .* on cpu")
+
+
+def is_device_mix(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and bool(_DEVICE_MIX.search(str(error)))
+
+
+def finding_for(error: BaseException, place: Place) -> Finding:
+    message = f"The run ended with {type(error).__name__}: {str(error)[:_LONGEST_MESSAGE]}"
+    if isinstance(error, torch.OutOfMemoryError):
+        return Finding.at(place, "memory", message)
+    if isinstance(error, AssertionError | RuntimeError | TypeError) and any(map(str(error).count, ("CUDA", "NVIDIA"))):
+        return Finding.at(place, "cuda", message)
+    return Finding.at(place, "cpu_tensor" if is_device_mix(error) else "error", message)

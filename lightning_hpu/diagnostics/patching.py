@@ -1,0 +1,20 @@
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """From now on `owner.name(...)` is `replacement(stock, ...)`, under the stock function's signature."""
+    stock = getattr(owner, name)
+    setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: replacement(stock, *args, **kwargs)))
+
+
+@contextmanager
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    own = vars(owner).get(name)
+    replace(owner, name, replacement)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if own is None else setattr(owner, name, own)

@@ -1,0 +1,73 @@
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+import torch._dynamo  # noqa: F401  so that each fork need not import it
+
+from lightning_hpu import command
+from lightning_hpu.command import doctor, selftest
+from lightning_hpu.diagnostics import assumptions, cases
+from lightning_hpu.diagnostics.cases import Case
+from lightning_hpu.gradients import GradientAverager
+from tests.processes import ROOT
+
+
+@pytest.fixture(autouse=True)
+def no_probe(monkeypatch):
+    """It takes a fresh Python, and has tests of its own."""
+    monkeypatch.setattr(doctor, "_probe", lambda _: {"stage": "done", "emulated": True, "busy": [False]})
+
+
+def run(*arguments):
+    status = command.main(["selftest", *arguments])
+    report = Path("lightning-hpu-selftest.md").read_text()
+    return status, dict(re.findall(r"^\| (\S+) \| (?:eager|lazy) \| (.*) \|$", report, re.MULTILINE)), report
+
+
+@pytest.mark.parametrize("mode", cases.BOTH)
+def test_every_case_passes_on_the_emulator(mode):
+    status, rows, report = run("--emulate=2", f"--{mode}")
+    assert status == 0, report
+    assert [name for name, row in rows.items() if row.startswith("passed")] == [
+        case.name for case in selftest.all_cases() if mode in case.modes
+    ]
+    assert report.startswith("# Self-test of lightning_hpu on EMULATED cards")
+    assert not [path for path in Path().iterdir() if path.name not in ("tmp", "lightning-hpu-selftest.md")]
+
+
+def test_a_wrong_result_fails(monkeypatch):
+    for name in ("before_backward", "after_backward", "before_step", "after_step"):
+        monkeypatch.setattr(GradientAverager, name, lambda *_, **__: None)
+    status, rows, _ = run("--emulate=2", "--eager", "--only", "hpu_fast_ddp")
+    assert (status, rows["strategy/hpu_fast_ddp"].startswith("FAILED | AssertionError: the result is off")) == (1, True)
+
+
+def test_a_crash_or_a_hang_ends_one_case_only(monkeypatch):
+    def crash():
+        print("last words")
+        os.kill(os.getpid(), 9)
+
+    planted = [Case("crash", "", crash), Case("hang", "", lambda: time.sleep(200)), Case("pair", "", int, ranks=2)]
+    monkeypatch.setattr(selftest, "all_cases", lambda: [*planted, assumptions.CASES[0]])
+    monkeypatch.setattr(cases, "_SECONDS", 8)
+    status, rows, report = run("--emulate=1", "--eager")
+    assert rows == {
+        "crash": "FAILED | The process was killed by SIGKILL.",
+        "hang": "FAILED | The process did not finish in 8 s.",
+        "pair": "skipped | needs 2 cards",
+        "loading": "passed | ",
+    }
+    assert (status, "last words" in report) == (1, True)
+
+
+@pytest.mark.parametrize(("arguments", "says"), [([], "--emulate 2"), (["--only", "nothing"], "See --list")])
+def test_it_never_passes_by_testing_nothing(arguments, says, capfd):
+    assert command.main(["selftest", *arguments]) == 2
+    assert says in capfd.readouterr().err
+
+
+def test_the_docs_name_every_assumption():
+    page = (ROOT / "docs" / "assumptions.md").read_text()
+    assert [case.name for case in assumptions.CASES if f"`{case.name}`" not in page] == []
