@@ -1,0 +1,5 @@
+from . import StableDiffusionDataModule, StableDiffusionModule
+from .cli import StableDiffusionCLI
+
+if __name__ == "__main__":
+    StableDiffusionCLI.main(StableDiffusionModule, StableDiffusionDataModule)

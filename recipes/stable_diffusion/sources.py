@@ -1,0 +1,196 @@
+"""Where captioned images come from. A record is a reference to an image, and its caption."""
+
+import codecs
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import datasets
+from PIL import Image
+
+from ..common import sources
+from ..common.cache import chunks
+from ..common.errors import RecipeError
+from ..common.formats import FileOptions
+from ..common.records import Record, read_dataset, read_file
+from . import digits
+from .photos import read_photo
+
+# Pillow cannot read the last three, but they are photos, and must not be passed over in silence.
+_PHOTOS = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+    *(".heic", ".heif", ".jxl"),
+}
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class ImageSource(sources.Source):
+    open: Callable[[str], Image.Image]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """See `StableDiffusionDataModule`, whose arguments these are."""
+
+    image_column: str | None
+    caption_column: str
+    default_caption: str | None
+    files: FileOptions
+
+
+def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
+    """Each path is a folder of images, or a table that lists images."""
+    given = [Path(path).expanduser() for path in paths]
+    if missing := [path for path in given if not path.exists()]:
+        raise RecipeError(f"{missing[0]}: there is no such folder. For a hub data set, use `--data.dataset_name`.")
+    notes: Counter[str] = Counter()
+    records = [
+        (os.path.abspath(image), caption)
+        for path in given
+        for image, caption in (_in_folder if path.is_dir() else _in_table)(path, layout, notes)
+    ]
+
+    def read(counts: Counter[str]) -> list[Record]:
+        counts.update(notes)
+        return list(records)
+
+    stamps = [sources._identity(Path(image)) for image, _ in records if os.path.exists(image)]
+    return ImageSource(", ".join(paths), [records, stamps, astuple(layout)], read, _open_file)
+
+
+def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tuple[Path, str]]:
+    """Captions are in `metadata.*` tables, as for `datasets`, or else in a `.txt` beside each image."""
+    files = sorted(path for path in folder.rglob("*") if _is_visible(path.relative_to(folder)) and path.is_file())
+    tables = [path for path in files if path.name.lower().startswith("metadata.") and path.suffix.lower() != ".txt"]
+    if rivals := [home for home, count in Counter(table.parent for table in tables).items() if count > 1]:
+        raise RecipeError(f"{rivals[0]} holds several metadata files. Pass the one to read in place of the folder.")
+    listed = [record for table in tables for record in _in_table(table, layout, notes)]
+    known = {os.path.abspath(image) for image, _ in listed}
+    others = [path for path in files if path.suffix.lower() in _PHOTOS and os.path.abspath(path) not in known]
+    if not listed and not others:
+        raise RecipeError(f"{folder}: the folder holds no images.")
+    texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
+    yield from listed
+    for image in others:
+        text = texts.get(image.with_suffix("")) or texts.get(image)
+        yield image, _caption_in(text, layout.files.encoding) if text else ""
+
+
+def _is_visible(path: Path) -> bool:
+    return not any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
+
+
+def _caption_in(path: Path, encoding: str) -> str:
+    if not path.read_bytes().removeprefix(codecs.BOM_UTF8).strip():
+        return ""
+    lines = read_file(path, {"caption_column": "text"}, FileOptions("text", encoding), Counter())
+    return " ".join(line for (line,) in lines)
+
+
+def _in_table(table: Path, layout: Layout, notes: Counter[str]) -> Iterator[tuple[Path, str]]:
+    columns = {"image_column": layout.image_column or "file_name", "caption_column": layout.caption_column}
+    options = replace(layout.files, may_be_empty=(layout.caption_column,))
+    for name, caption in read_file(table, columns, options, notes):
+        # Windows writes backslashes, and macOS stores accents apart from their letters.
+        spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+        paths = [table.parent / spelling for spelling in spellings]
+        yield next(filter(os.path.exists, paths), paths[0]), caption
+
+
+def _open_file(reference: str) -> Image.Image:
+    return read_photo(Path(reference), reference)
+
+
+def from_hub(names: Sequence[str], split: str, layout: Layout) -> ImageSource | None:
+    column, parts = layout.image_column or "image", {}
+    for name in names:
+        if (rows := sources._load(name, False).get(split)) is None:
+            continue
+        if not isinstance(rows.features.get(column), datasets.Image):
+            raise RecipeError(
+                f"{name} has no images under {column!r}, among {rows.column_names}. Choose with `--data.image_column`."
+            )
+        parts[name] = rows.cast_column(column, datasets.Image(decode=False))
+    options = replace(layout.files, may_be_empty=(layout.caption_column,))
+
+    def read(notes: Counter[str]) -> Iterator[Record]:
+        for name, rows in parts.items():
+            # The number keeps a row without a caption from counting as blank.
+            numbered = ({**row, column: f"{name}, row {at}"} for at, row in enumerate(rows, start=1))
+            columns = {"image_column": column, "caption_column": layout.caption_column}
+            yield from read_dataset(name, numbered, columns, options, notes)
+
+    files = [Path(file["filename"]) for rows in parts.values() for file in rows.cache_files]
+    key = [list(parts), split, list(map(sources._identity, files)), astuple(layout)]
+    return ImageSource(f"{', '.join(parts)} ({split})", key, read, partial(_open_row, parts, column)) if parts else None
+
+
+def _open_row(parts: dict[str, Any], column: str, reference: str) -> Image.Image:
+    name, _, number = reference.rpartition(", row ")
+    cell = parts[name][int(number) - 1][column] or {}
+    return read_photo(
+        Path(cell["path"]) if cell.get("path") and not cell["bytes"] else cell.get("bytes") or b"", reference
+    )
+
+
+def from_digits() -> ImageSource:
+    def read(_: Counter[str]) -> list[Record]:
+        return [(str(row), digits.PROMPTS[value]) for row, value in enumerate(digits.images()[1])]
+
+    return ImageSource("scikit-learn's digits", digits.PROMPTS, read, _open_digit)
+
+
+def _open_digit(reference: str) -> Image.Image:
+    return digits.images()[0][int(reference)]
+
+
+def checked(source: ImageSource, layout: Layout, notes: Counter[str]) -> Iterator[dict[str, str]]:
+    """The source's rows, each image decoded once. Faults are named together, so that one pass mends them all."""
+    broken, uncaptioned, is_empty = [], [], True
+    with ThreadPoolExecutor() as pool:
+        for records in chunks(_captioned(source.read(notes), layout, notes), 256):
+            broken += filter(None, pool.map(partial(_fault, source), (image for image, _ in records)))
+            uncaptioned += [image for image, caption in records if not caption]
+            is_empty = False
+            yield from ({"image": image, "caption": caption} for image, caption in records)
+    faults = []
+    if broken:
+        faults.append(f"Mend or remove {_listing(broken, 'that cannot be read')}")
+    if uncaptioned:
+        faults.append(
+            "Add a row to the metadata or a .txt of the same name, or pass `--data.default_caption TEXT` or"
+            f" `--data.skip_empty true`, for {_listing(uncaptioned, 'without a caption')}"
+        )
+    if faults or is_empty:
+        raise RecipeError(f"{source.name}: " + ("\n".join(faults) or "no image has a caption."))
+
+
+def _captioned(records: Iterable[Record], layout: Layout, notes: Counter[str]) -> Iterator[Record]:
+    for image, caption in records:
+        if not caption and layout.default_caption:
+            notes["given the default caption"] += 1
+            yield image, layout.default_caption
+        elif not caption and layout.files.skip_empty:
+            notes["images without a caption skipped"] += 1
+        else:
+            yield image, caption
+
+
+def _fault(source: ImageSource, reference: str) -> str | None:
+    try:
+        source.open(reference)
+    except RecipeError as error:
+        return str(error)
+    return None
+
+
+def _listing(items: list[str], what: str) -> str:
+    more = [f"and {len(items) - _MOST_NAMED:,} more"] * (len(items) > _MOST_NAMED)
+    return "\n  ".join([f"{len(items):,} image{'s' * (len(items) > 1)} {what}:", *items[:_MOST_NAMED], *more])
