@@ -13,6 +13,7 @@ from lightning.fabric.strategies.deepspeed import _format_precision_config
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.types import _PATH
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
+from lightning.pytorch.strategies.strategy import _ForwardRedirection
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from typing_extensions import override
@@ -61,6 +62,7 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
         if "nvme" in (self.remote_device, self._offload("optimizer"), self._offload("param")):
             raise MisconfigurationException('DeepSpeed has no NVMe offload on Gaudi. Offload to "cpu" instead.')
+        self._forward_redirection = _ThroughEngine()
         self._trained: Any = None  # the last engine with an optimizer, which writes the checkpoints
 
     @property
@@ -230,6 +232,24 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
         super().register_strategies(strategy_registry)
         for name, options in _NAMED.items():
             strategy_registry.register(f"hpu_deepspeed_{name}", cls, description=cls.__doc__, override=True, **options)
+
+
+class _ThroughEngine(_ForwardRedirection):
+    """Keeps what evaluation steps return from stage 3, which searches it and fails on numbers, texts and int keys."""
+
+    @override
+    def __call__(self, engine: Any, module: Any, step: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if step == "training_step":
+            return super().__call__(engine, module, step, *args, **kwargs)
+        stock, outputs = module.forward, []
+
+        def run_step() -> None:
+            module.forward = stock
+            outputs.append(getattr(module, step)(*args, **kwargs))
+
+        module.forward = run_step
+        engine()
+        return outputs[0]
 
 
 def _import_deepspeed_for_hpu() -> None:

@@ -43,6 +43,11 @@ class ShardedStrategy(HPUParallelBase):
         super()._check_switches()
 
     @override
+    def setup_environment(self) -> None:
+        self._check_switches()  # again: they may have changed since the Trainer was built
+        super().setup_environment()
+
+    @override
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         # Buffers that the engines allocate in inference mode could never be trained with.
