@@ -1,0 +1,49 @@
+"""Refuses a job that cannot work, before the weights load."""
+
+import math
+from typing import Any
+
+from transformers import AutoConfig
+
+from ..common.errors import RecipeError
+from .architecture import context_length
+
+
+def check_job(module: Any, data: Any, stage: str) -> None:
+    config = AutoConfig.from_pretrained(module.model_name_or_path, trust_remote_code=module.trust_remote_code)
+    if config.is_encoder_decoder:
+        raise RecipeError(f"{module.model_name_or_path} is an encoder-decoder model. Use the t5 recipe.")
+    context = context_length(config) or math.inf
+    if stage != "predict":
+        if module.tensor_parallel > 1:
+            raise RecipeError("`--model.tensor_parallel` is for `predict`. Use a DeepSpeed or FSDP strategy here.")
+        if data.max_length > context:
+            raise RecipeError(f"`--data.max_length` is {data.max_length}, beyond the model's context of {context}.")
+        return
+    if getattr(data.trainer.strategy, "shards_weights", False):
+        raise RecipeError("`predict` splits a model with `--model.tensor_parallel`. Leave `--trainer.strategy` out.")
+    if module.tensor_parallel > 1:
+        _check_split(module, data.trainer, config.get_text_config())
+    lengths = data.prompt_lengths
+    if lengths.max() + module.max_new_tokens > context:
+        raise RecipeError(
+            f"Prompt {lengths.argmax() + 1} has {lengths.max():,} tokens. With {module.max_new_tokens:,} new ones, that"
+            f" is beyond the model's context of {context:,}. Truncate with `--data.max_input_tokens`, or lower"
+            " `--model.max_new_tokens`."
+        )
+
+
+def _check_split(module: Any, trainer: Any, config: Any) -> None:
+    size, ranks = module.tensor_parallel, trainer.world_size
+    if ranks % size:
+        raise RecipeError(
+            f"`--model.tensor_parallel {size}` needs {size} devices or a multiple of that, but the run has {ranks}."
+            " Set `--trainer.devices`."
+        )
+    if size > (heads := getattr(config, "num_key_value_heads", None) or config.num_attention_heads):
+        raise RecipeError(f"The model has {heads} key-value heads, so `--model.tensor_parallel` is at most {heads}.")
+    if module.lora_rank or module.model is not None or trainer.ckpt_path:
+        raise RecipeError(
+            "`--model.tensor_parallel` reads a model's files, not a checkpoint or an adapter. Give a run's `model`"
+            " folder as `--model.model_name_or_path`."
+        )

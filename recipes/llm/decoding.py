@@ -1,0 +1,173 @@
+"""Causal generation in fixed shapes, in a batch whose finished rows are refilled."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from lightning_hpu.data import LengthBuckets
+
+from ..common.generation import (
+    KeyValueCache,
+    Settings,
+    SpeedUp,
+    Step,
+    cache_argument,
+    keys_and_values,
+    make_search,
+    steps_between_checks,
+)
+from .architecture import context_length, require_supported, takes_positions
+
+# One prompt this short cannot keep a device busy, so several are read together where there is room.
+_SHORT_PROMPT, _READ_TOGETHER = 256, 4
+
+
+class Request(NamedTuple):
+    position: int
+    """Names the result and, with the seed, decides the draws of a sample."""
+    prompt: Sequence[int]
+    max_new_tokens: int
+
+
+@dataclass
+class _Running:
+    request: Request
+    steps: int = 0
+
+    @property
+    def most_tokens(self) -> int:
+        """The host does not know whether it has ended, but it knows this bound."""
+        return len(self.request.prompt) + min(self.steps, self.request.max_new_tokens)
+
+
+class Generator:
+    """The tokens of `model.generate`, as for each prompt alone. The model is in eval mode, and on its device.
+
+    Args:
+        batch_size: The prompts in progress at once.
+        max_length: The most tokens of a prompt and its continuation. The cache is allocated once, at this size.
+        bucket_size: Prompts are padded to, and attention reads, 1, 2, 3, 4, 6, 8, 12... times this many tokens.
+        seed: For sampling.
+        speed_up: An HPU strategy's method of that name, or `cuda_graph`.
+        overrides: Settings in place of those in `model.generation_config`.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        *,
+        batch_size: int,
+        max_length: int,
+        bucket_size: int = 32,
+        seed: int = 0,
+        speed_up: SpeedUp | None = None,
+        **overrides: Any,
+    ) -> None:
+        require_supported(model)
+        if min(batch_size, max_length, bucket_size) < 1:
+            raise ValueError("`batch_size`, `max_length` and `bucket_size` must be at least 1.")
+        self.settings = Settings.of(model.generation_config, **overrides)
+        size = -(-max_length // bucket_size) * bucket_size
+        self._size = min(size, context_length(model.config) or size)
+        if max_length > self._size:
+            raise ValueError(f"`max_length` is {max_length}, beyond the model's context of {self._size} tokens.")
+        self._model, self._batch_size, self._seed, self._device = model, batch_size, seed, model.device
+        self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
+        self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
+        self._cache = KeyValueCache(batch_size, self.settings.num_beams, self._size)
+        self._buckets = _buckets(bucket_size, self._size)
+        self._prefill = Step(self._read_prompts, self._device, speed_up)
+        self._decode = {
+            window: Step(partial(self._read_last_tokens, window), self._device, speed_up)
+            for window in self._buckets.sizes
+        }
+        self._running: dict[int, _Running] = {}  # by slot
+        self._unchecked_steps = 0
+
+    def __call__(self, prompts: Sequence[Sequence[int]], max_new_tokens: int | Sequence[int]) -> list[list[int]]:
+        """Each prompt's new tokens, the end token included."""
+        budgets = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
+        requests = [Request(index, *pair) for index, pair in enumerate(zip(prompts, budgets, strict=True))]
+        # The longest outputs first, so that the batch is full to the end.
+        results = dict(self.stream(sorted(requests, key=lambda one: (-one.max_new_tokens, -len(one.prompt)))))
+        return [results[position] for position in range(len(prompts))]
+
+    @torch.no_grad()
+    def stream(self, requests: Iterable[Request], *, drain: bool = True) -> Iterator[tuple[int, list[int]]]:
+        """Positions and new tokens as they end. Without `drain`, what is in progress waits for the next call."""
+        waiting = deque(map(self._checked, requests))
+        while waiting or (drain and self._running):
+            if self._running:
+                self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
+            while waiting and len(self._running) < self._batch_size:
+                self._admit(waiting)
+            self._search.advance()
+            for one in self._running.values():
+                one.steps += 1
+            self._unchecked_steps += 1
+            all_spent = all(one.steps >= one.request.max_new_tokens for one in self._running.values())
+            if all_spent or self._unchecked_steps >= steps_between_checks(self._device):
+                self._unchecked_steps = 0
+                yield from self._collect()
+
+    def _checked(self, request: Request) -> Request:
+        length, budget = len(request.prompt), request.max_new_tokens
+        if min(length, budget) < 1 or length + budget > self._size:
+            raise ValueError(
+                f"Prompt {request.position} has {length} tokens and asks for {budget} more. Each must be at least 1,"
+                f" and together they can be at most {self._size} (`max_length`)."
+            )
+        return request
+
+    def _admit(self, waiting: deque[Request]) -> None:
+        free = [slot for slot in range(self._batch_size) if slot not in self._running]
+        sizes = [self._buckets.fit(len(one.prompt)) for one in itertools.islice(waiting, _READ_TOGETHER)]
+        together = sizes == [sizes[0]] * _READ_TOGETHER and sizes[0] <= _SHORT_PROMPT and len(free) >= _READ_TOGETHER
+        admitted = {slot: waiting.popleft() for slot in free[: _READ_TOGETHER if together else 1]}
+        positions, prompts, budgets = zip(*admitted.values(), strict=True)
+        slots, last = torch.tensor(list(admitted)), torch.tensor([len(prompt) - 1 for prompt in prompts])
+        slots, input_ids, last = (part.to(self._device) for part in (slots, self._buckets.pad(prompts).long(), last))
+        logits, prefilled = self._prefill(input_ids, last)
+        self._cache.admit(slots, prefilled)
+        self._search.admit(slots, prompts, budgets, [self._seed * 1_000_003 + at for at in positions], logits)
+        self._running |= {slot: _Running(request) for slot, request in admitted.items()}
+
+    def _collect(self) -> list[tuple[int, list[int]]]:
+        done = self._search.done.cpu().flatten().tolist()
+        if not (ended := [slot for slot in self._running if done[slot]]):
+            return []
+        tokens, length = self._search.best()
+        rows = torch.cat([length, tokens], 1).cpu()[ended].tolist()
+        requests = [self._running.pop(slot).request for slot in ended]
+        return [(one.position, row[1:][len(one.prompt) : row[0]]) for one, row in zip(requests, rows, strict=True)]
+
+    def _read_prompts(self, input_ids: Tensor, last: Tensor) -> tuple[Tensor, list[Tensor]]:
+        # Padding is on the right, where no real token looks, so it needs no mask.
+        cache = DynamicCache()
+        mask = {} if self._takes_positions else {"attention_mask": torch.ones_like(input_ids)}
+        logits = self._logits(input_ids, cache, logits_to_keep=last, **mask)  # [prompt, whose last position, token]
+        return logits.diagonal().T, keys_and_values(cache)
+
+    def _read_last_tokens(self, window: int) -> None:
+        token, position = self._search.last_tokens()
+        # The model takes each token for the window's last, and the mask hides what lies beyond its real position.
+        cache = self._cache.for_step(position, self._search.parents, window, seen=window - 1)
+        mask = (torch.arange(window, device=token.device) <= position).long()
+        positions = {"position_ids": position} if self._takes_positions else {}
+        self._search.logits.copy_(self._logits(token, cache, attention_mask=mask, **positions)[:, 0])
+
+    def _logits(self, input_ids: Tensor, cache: DynamicCache, **inputs: Tensor) -> Tensor:
+        logits: Tensor = self._model(input_ids, **{self._cache_argument: cache}, **inputs, use_cache=True).logits
+        return logits
+
+
+def _buckets(step: int, size: int) -> LengthBuckets:
+    sizes = (step * factor << doublings for factor in (1, 3) for doublings in range(size.bit_length()))
+    return LengthBuckets(min(bucket, size) for bucket in sizes)

@@ -1,0 +1,211 @@
+import itertools
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+from typing_extensions import override
+
+from lightning_hpu.data import StaticBatch
+
+from ..common.cache import Sample
+from ..common.errors import RecipeError
+from ..common.generation import cuda_graph
+from ..common.module import RecipeModule
+from ..common.sharding import full_state_dict
+from ..common.tensors import additive_mask, token_losses
+from . import architecture, latency, lora
+from . import tensor_parallel as parallel
+from .decoding import Generator, Request
+
+_TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
+
+
+class LLMModule(RecipeModule):
+    """A causal language model. Generation follows its own generation config, except for what is given here.
+
+    Args:
+        max_new_tokens: The longest continuation.
+        num_beams: 1 is greedy search or sampling.
+        generation: Other settings of Transformers' `generate`, such as `{"do_sample": true, "top_p": 0.9}`.
+        ignore_eos: Go on to `max_new_tokens` past any end token, as benchmarks do.
+        bucket_size: Prompts and the cache are padded to a few multiples of this many tokens.
+        tensor_parallel: In `predict`, split the model over this many devices. Further devices hold further copies.
+        latency_runs: After `predict`, time one full batch this often, and report the median.
+        lora_rank: Train adapters of this rank and nothing else. 0 trains all weights.
+        lora_alpha: Adapters are scaled by this over their rank.
+
+    Attributes:
+        done: The input positions that `predict` passes over, since they have a result.
+    """
+
+    def __init__(
+        self,
+        model_name_or_path: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+        *,
+        max_new_tokens: int = 64,
+        num_beams: int = 1,
+        generation: dict[str, Any] | None = None,
+        ignore_eos: bool = False,
+        bucket_size: int = 32,
+        tensor_parallel: int = 1,
+        latency_runs: int = 0,
+        lora_rank: int = 0,
+        lora_alpha: float = 16,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model_name_or_path, **kwargs)
+        if min(max_new_tokens, num_beams, bucket_size, tensor_parallel) < 1 or min(latency_runs, lora_rank) < 0:
+            raise RecipeError(
+                "`--model.max_new_tokens`, `num_beams`, `bucket_size` and `tensor_parallel` are at least 1;"
+                " `latency_runs` and `lora_rank` are at least 0."
+            )
+        self.generation = {
+            "num_beams": num_beams,
+            **({"eos_token_id": None} if ignore_eos else {}),
+            **(generation or {}),
+        }
+        self.max_new_tokens, self.bucket_size, self.latency_runs = max_new_tokens, bucket_size, latency_runs
+        self.tensor_parallel, self.lora_rank, self.lora_alpha = tensor_parallel, lora_rank, lora_alpha
+        self.done: set[int] = set()
+        self._buffers_as_loaded: dict[str, Tensor] = {}
+        self._generator: Generator | None = None
+
+    @property
+    def causal_model(self) -> Any:
+        """The Transformers model, without PEFT's wrapper."""
+        return self.model.get_base_model() if self.lora_rank else self.model
+
+    @override
+    def configure_model(self) -> None:
+        if self.tensor_parallel == 1:  # a split model comes later, or the strategy would broadcast rank 0's part
+            super().configure_model()
+
+    @override
+    def build_model(self) -> nn.Module:
+        model = self._load(self._weight_dtype)
+        self._buffers_as_loaded = {name: b for name, b in model.named_buffers() if b.dtype == torch.float32}
+        if self.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        return lora.add_adapters(model, self.lora_rank, self.lora_alpha) if self.lora_rank else model
+
+    def _load(self, dtype: torch.dtype | str) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **self.loading | {"dtype": dtype})
+        architecture.require_supported(model)
+        return model
+
+    @property
+    def _weight_dtype(self) -> torch.dtype:
+        return _TRUE_DTYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
+
+    def _undo_rounding(self) -> None:
+        """Lightning and DeepSpeed cast buffers with the weights, but rotary frequencies need all their bits."""
+        now = dict(self.causal_model.named_buffers())
+        rounded = {name: b for name, b in self._buffers_as_loaded.items() if now[name].dtype != b.dtype}
+        parallel.restore_buffers(self.causal_model, rounded, self.trainer.strategy.root_device)
+
+    on_validation_start = on_test_start = _undo_rounding
+
+    @override
+    def export(self, folder: Path) -> None:
+        if not self.lora_rank:
+            return super().export(folder)
+        state = full_state_dict(self.trainer, self.model)
+        if self.trainer.is_global_zero:
+            lora.save(self.model, state, folder)
+            self.datamodule.tokenizer.save_pretrained(folder)
+
+    @override
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        for name in self._frozen():
+            checkpoint["state_dict"].pop(name, None)
+
+    @override
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if "state_dict" in checkpoint:
+            checkpoint["state_dict"].update({**self._frozen(), **checkpoint["state_dict"]})
+
+    def _frozen(self) -> dict[str, Tensor]:
+        """What a LoRA checkpoint can do without, since it is in the model's own files."""
+        named = self.named_parameters(remove_duplicate=False) if self.lora_rank and not self.shards_weights else ()
+        return {name: parameter for name, parameter in named if not parameter.requires_grad}
+
+    # Training
+
+    @override
+    def on_fit_start(self) -> None:
+        self._undo_rounding()
+        if not architecture.takes_positions(self.causal_model):
+            rank_zero_info("This model takes no mask between documents: those in one row see the ones before them.")
+
+    @override
+    def losses(self, batch: StaticBatch) -> tuple[Tensor, Tensor]:
+        input_ids, positions = batch.data["input_ids"], batch.data["position_ids"]
+        inputs = {"attention_mask": torch.ones_like(input_ids)}
+        if architecture.takes_positions(self.causal_model):
+            steps = torch.arange(input_ids.shape[1], device=input_ids.device)
+            is_visible = (steps <= steps[:, None]) & (
+                steps >= (steps - positions)[:, :, None]
+            )  # back to its document's start
+            inputs = {"attention_mask": additive_mask(is_visible[:, None], self.model.dtype), "position_ids": positions}
+        return token_losses(self.model(input_ids=input_ids, **inputs, use_cache=False).logits, batch.data["labels"])
+
+    @override
+    def scores(self, averages: dict[str, float]) -> dict[str, float]:
+        return averages | {"perplexity": torch.tensor(averages["loss"]).exp().item()}
+
+    # Generation
+
+    @override
+    def on_predict_start(self) -> None:
+        device, data = self.trainer.strategy.root_device, self.datamodule
+        if self.tensor_parallel > 1:
+            with torch.inference_mode(False):
+                self.model = parallel.split(self._load("auto"), self.tensor_parallel, device, self._weight_dtype)
+        self._undo_rounding()
+        try:
+            self._generator = Generator(
+                self.causal_model,
+                batch_size=data.batch_size if self.latency_runs else min(data.batch_size, len(data.prompt_lengths)),
+                max_length=int(data.prompt_lengths.max()) + self.max_new_tokens,
+                bucket_size=self.bucket_size,
+                seed=data.seed,
+                speed_up=cuda_graph if device.type == "cuda" else self.speed_up,
+                **self.generation,
+            )
+        except ValueError as error:
+            raise RecipeError(f"{error} See `--model.generation`.") from error
+        self._in_progress: dict[int, str] = {}
+
+    @override
+    def predict_step(self, batch: list[Sample], batch_idx: int) -> dict[int, dict[str, Any]]:
+        """Start these prompts as rows come free, and return whichever have ended meanwhile, by input position."""
+        assert self._generator is not None
+        rows = [row for row in batch if row["position"] not in self.done]
+        self._in_progress |= {row["position"]: row["prompt"] for row in rows}
+        requests = [Request(row["position"], row["input_ids"].tolist(), self.max_new_tokens) for row in rows]
+        ended = self._generator.stream(requests, drain=batch_idx + 1 >= self.trainer.num_predict_batches[0])
+        results = {position: self._record(self._in_progress.pop(position), tokens) for position, tokens in ended}
+        return {} if self.global_rank % self.tensor_parallel else results
+
+    def _record(self, prompt: str, tokens: list[int]) -> dict[str, Any]:
+        assert self._generator is not None
+        text = tokens[:-1] if tokens[-1] in self._generator.settings.eos_token_id else tokens
+        prediction = self.datamodule.tokenizer.decode(text, skip_special_tokens=True)
+        return {"prompt": prompt, "prediction": prediction, "new_tokens": len(tokens)}
+
+    @override
+    def on_predict_end(self) -> None:
+        if self.latency_runs and self._generator is not None:
+            first = self.datamodule.samples("predict")[: self.datamodule.batch_size]["input_ids"]
+            prompts = list(itertools.islice(itertools.cycle(first), self.datamodule.batch_size))
+            with self.trainer.precision_plugin.predict_step_context():
+                runs, devices = self.latency_runs, self.tensor_parallel
+                self.summary |= latency.measure(self._generator, prompts, self.max_new_tokens, runs, devices)
+        self._generator = None
+        if self.tensor_parallel > 1:
+            self.model = None  # or Lightning would copy it back to the host

@@ -1,0 +1,135 @@
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, MambaConfig, MistralConfig
+
+from lightning_hpu import emulator
+from lightning_hpu.compilation import CompiledRegions
+from lightning_hpu.graphs import GraphCache
+from lightning_hpu_recipes.llm import Generator
+from tests.recipes.llm import tiny
+
+
+def graphs(model, limit=32):
+    return GraphCache(model, training=False, inference=True, limit=limit)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "gpt2"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_token_id": [2, 7]},
+        {"repetition_penalty": 1.4, "no_repeat_ngram_size": 2, "min_new_tokens": 3},
+        {"num_beams": 3, "eos_token_id": [2, 7], "length_penalty": 0.5, "repetition_penalty": 1.2},
+    ],
+)
+def test_any_batch_gives_the_tokens_of_generate_on_each_prompt_alone(kind, settings):
+    draw, model = random.Random(0), tiny.model(kind)
+    prompts = tiny.prompts([1, 38, *(draw.randint(1, 30) for _ in range(6)), 2, 3, 3, 4])
+    budgets = [draw.choice([1, 5, 12, 12]) for _ in prompts]
+    expected = [tiny.generate(model, *request, **settings) for request in zip(prompts, budgets, strict=True)]
+    assert kind == "gpt2" or any(len(tokens) < budget for tokens, budget in zip(expected, budgets, strict=True))
+    for batch_size, bucket_size in ((1, 32), (3, 4), (12, 16)):
+        generator = Generator(model, batch_size=batch_size, max_length=50, bucket_size=bucket_size, **settings)
+        assert generator(prompts, budgets) == expected
+
+
+def test_smollm2_gives_the_tokens_of_generate_alone_and_batched():
+    model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
+    texts = ["DeepSpeed is a machine learning framework", "Paris", "One, two, three, four, five, six, seven,"]
+    prompts = AutoTokenizer.from_pretrained(tiny.SMOL)(texts).input_ids
+    expected = [tiny.generate(model, prompt, 8) for prompt in prompts]
+    assert Generator(model, batch_size=1, max_length=24, bucket_size=8)(prompts[:1], 8) == expected[:1]
+    assert Generator(model, batch_size=2, max_length=24, bucket_size=8)(prompts, 8) == expected
+
+
+@pytest.mark.hpu(lazy=True)
+def test_rows_that_end_at_steps_2_and_6_of_20_stop_there():
+    model, prompts = tiny.model(vocab_size=500, eos_token_id=None), tiny.prompts([5, 9])
+    first, second = (tiny.generate(model, prompt, 20) for prompt in prompts)
+    ends = [first[1], second[5]]
+    expected = [tiny.generate(model, prompt, 20, eos_token_id=ends) for prompt in prompts]
+    assert list(map(len, expected)) == [2, 6]
+    passes, generator = [], Generator(model.to("hpu"), batch_size=2, max_length=32, eos_token_id=ends)
+    model.register_forward_hook(lambda *_: passes.append(1))
+    before = emulator.counts()
+    assert generator(prompts, 20) == expected
+    assert (emulator.counts() - before).host_syncs == 2  # one check after 8 tokens, and the result
+    assert len(passes) == 2 + 7
+
+
+@pytest.mark.hpu
+@pytest.mark.filterwarnings("error:.*HPU graph")
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_three_prompts_with_four_beams_on_a_card(kind, lazy):
+    model, prompts = tiny.model(kind, num_hidden_layers=1), tiny.prompts([3, 11, 6])
+    expected = [tiny.generate(model, prompt, 10, num_beams=4) for prompt in prompts]
+    assert expected != [tiny.generate(model, prompt, 10) for prompt in prompts]
+    speed_up = graphs(model.to("hpu")) if lazy else CompiledRegions(model.to("hpu"))
+    generator = Generator(model, batch_size=2, max_length=32, num_beams=4, speed_up=speed_up.add)
+    with torch.inference_mode():
+        assert generator(prompts, 10) == expected
+
+
+@pytest.mark.hpu
+@pytest.mark.filterwarnings("error:.*HPU graph")
+def test_compilations_are_bounded_by_the_buckets_and_a_second_pass_has_none(lazy):
+    model, prompts = tiny.model(num_hidden_layers=1), tiny.prompts(range(1, 101))
+    budgets = [(2, 5, 9)[index % 3] for index in range(100)]
+    expected = Generator(model, batch_size=8, max_length=109, bucket_size=1)(prompts, budgets)
+    speed_up = graphs(model.to("hpu")) if lazy else CompiledRegions(model.to("hpu"))
+    generator = Generator(model, batch_size=2, max_length=109, bucket_size=32, speed_up=speed_up.add)
+    used = []
+    for _ in range(2):
+        before = emulator.counts()
+        assert generator(prompts, budgets) == expected
+        used.append((emulator.counts() - before).compilations)
+    assert used[1] == 0
+    assert used[0] <= 6 * 4  # per bucket: prompts, tokens, and moving into the cache
+    assert not lazy or speed_up.size == 2 * 4 + 1  # prompt and cache lengths, and the search
+
+
+@pytest.mark.hpu(lazy=True)
+@pytest.mark.filterwarnings("ignore:.*HPU graph")
+def test_many_shapes_and_a_limit_of_four_graphs():
+    model, prompts = tiny.model(num_hidden_layers=1), tiny.prompts(range(1, 51))
+    expected = [tiny.generate(model, prompt, 3) for prompt in prompts]
+    cache = graphs(model.to("hpu"), limit=4)
+    generator = Generator(model, batch_size=1, max_length=53, bucket_size=1, speed_up=cache.add)
+    with pytest.warns(UserWarning, match="All 4 HPU graphs are taken"):
+        assert generator(prompts, 3) == expected
+    assert cache.size == 4
+
+
+def test_a_finished_row_is_refilled_at_once():
+    model, passes = tiny.model(eos_token_id=None), []
+    model.register_forward_hook(lambda _, args, output: passes.append((args[0].shape[1], output.logits.shape[1])))
+    Generator(model, batch_size=2, max_length=32)(tiny.prompts([4] * 5), [20, 5, 5, 5, 5])
+    assert sorted(passes) == [(1, 1)] * 19 + [(32, 1)] * 5  # logits for the last position only
+
+
+def test_a_sample_depends_on_the_seed_and_not_on_the_batch():
+    model, prompts = tiny.model(), [*tiny.prompts(range(1, 12)), [5], [5]]
+
+    def sampled(batch_size, max_length, seed):
+        settings = {"do_sample": True, "top_p": 0.9, "temperature": 2.0, "min_new_tokens": 6}
+        return Generator(model, batch_size=batch_size, max_length=max_length, seed=seed, **settings)(prompts, 8)
+
+    tokens = sampled(1, 20, seed=1)
+    assert tokens == sampled(5, 100, seed=1) != sampled(1, 20, seed=2)
+    assert tokens[-1] != tokens[-2]
+
+
+def test_what_would_give_other_tokens_is_refused():
+    with pytest.raises(ValueError, match="beyond the model's context of 160"):
+        Generator(tiny.model(), batch_size=1, max_length=161)
+    with pytest.raises(ValueError, match="Prompt 1 has 30 tokens and asks for 3 more"):
+        Generator(tiny.model(), batch_size=1, max_length=32)(tiny.prompts([2, 30]), 3)
+    with torch.device("meta"):
+        windowed = AutoModelForCausalLM.from_config(MistralConfig(num_hidden_layers=1, sliding_window=16))
+        recurrent = AutoModelForCausalLM.from_config(MambaConfig(num_hidden_layers=1))
+    with pytest.raises(ValueError, match="context of 16"):
+        Generator(windowed, batch_size=1, max_length=17)
+    with pytest.raises(ValueError, match="mamba models are not supported"):
+        Generator(recurrent, batch_size=1, max_length=8)
