@@ -79,10 +79,10 @@ class GaudiCheck(Callback):
         step = self._analyses[stage].step(dict(named_tensors(batch)), starts_turn=not (training and accumulated))
         self._watching.enter_context(step)
 
-    on_train_batch_start = partialmethod(_start, "training")  # type: ignore[assignment]
-    on_validation_batch_start = partialmethod(_start, "validation")  # type: ignore[assignment]
-    on_test_batch_start = partialmethod(_start, "test")  # type: ignore[assignment]
-    on_predict_batch_start = partialmethod(_start, "predict")  # type: ignore[assignment]
+    on_train_batch_start = partialmethod(_start, "training")
+    on_validation_batch_start = partialmethod(_start, "validation")
+    on_test_batch_start = partialmethod(_start, "test")
+    on_predict_batch_start = partialmethod(_start, "predict")
 
     def _end_batch(self, stock: Callable[[], None]) -> None:
         self._watching.close()

@@ -216,6 +216,6 @@ def run_alone() -> int:
     add_arguments(parser)
     try:
         return main(parser.parse_args(sys.argv[2:]))
-    except (OSError, SyntaxError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
         print(f"lightning-hpu doctor: {error}", file=sys.stderr)
         return 2

@@ -29,7 +29,11 @@ _SPOKEN = {
     "__getitem__": "Indexing",
     "__setitem__": "Assigning by index",
 }
-_TORCHMETRICS = "Try `validate_args=False`. Or keep predictions and targets, and update the metric once an epoch."
+_LIBRARY_CURES = {
+    " in torchmetrics.": "Try `validate_args=False`. Or keep predictions and targets, and update once an epoch.",
+    " in transformers.masking_utils": "Pass a 4D additive float mask, which Transformers takes without looking at it.",
+    " in transformers.generation": "`generate` waits for each token. The t5 and llm recipes decode in fixed shapes.",
+}
 _SELDOM = 0.25  # the share of steps, or of passes through the model, up to which the host may wait
 
 
@@ -134,7 +138,7 @@ class Analysis:
         yield from self._recompiles.findings(self.steps, self._source)
         for (kind, place), events in self._events.items():
             if self._is_fault(kind, events) and not (kind == "host_sync" and ("dynamic_shape", place) in self._events):
-                cure = _TORCHMETRICS if " in torchmetrics." in events.message else ""
+                cure = next((cure for where, cure in _LIBRARY_CURES.items() if where in events.message), "")
                 yield Finding.at(place, kind, events.message, cure, events.count, self.steps)
 
     def _is_fault(self, kind: str, events: _Events) -> bool:

@@ -8,6 +8,7 @@ from lightning_hpu.diagnostics.places import Place
 from lightning_hpu.diagnostics.report import Finding
 
 _LONGEST_MESSAGE = 600
+_NO_CUDA = re.compile(r"\bCUDA\b|NVIDIA driver|'_cuda_")
 _DEVICE_MIX = re.compile(r"same device|Input type .* and (weight|bias) type .*(hpu|HPU)|got .* on cpu")
 
 
@@ -19,6 +20,6 @@ def finding_for(error: BaseException, place: Place) -> Finding:
     message = f"The run ended with {type(error).__name__}: {str(error)[:_LONGEST_MESSAGE]}"
     if isinstance(error, torch.OutOfMemoryError):
         return Finding.at(place, "memory", message)
-    if isinstance(error, AssertionError | RuntimeError | TypeError) and any(map(str(error).count, ("CUDA", "NVIDIA"))):
+    if _NO_CUDA.search(str(error)):
         return Finding.at(place, "cuda", message)
     return Finding.at(place, "cpu_tensor" if is_device_mix(error) else "error", message)

@@ -15,7 +15,7 @@ from torchmetrics import Metric
 from lightning_hpu.diagnostics.places import Locator, Origin, definition
 
 _RANDOM_FUNCTIONS = {*random.__all__, *np.random.__all__}
-_MOST_CONSTANTS = 8
+_MOST_CONSTANTS = 4
 _BOOKKEEPING = {*vars(nn.Module())}
 _PLAIN = (bool, int, float, str, torch.Size)
 

@@ -127,5 +127,7 @@ def _restore(copy: Path, path: Path) -> None:
     if copy.is_symlink() or path.is_symlink():
         path.unlink(missing_ok=True)
     elif path.is_file() and filecmp.cmp(copy, path, shallow=False):
-        return  # the change may have been refused, and then so would ours
+        with suppress(OSError):  # the change may have been refused, and then so is ours
+            shutil.copystat(copy, path)
+        return
     shutil.copy2(copy, path, follow_symlinks=False)

@@ -39,7 +39,7 @@ class Locator:
         self._optimizer = optimizers and Origin(definition(optimizers), " in the optimizer's step")
 
     def caller(self) -> Origin | None:
-        """Who is running now. None if it is Lightning's own doing, as in `self.log` or a progress bar."""
+        """Who is running now. None if it is Lightning's own doing or our callbacks', as in `self.log`."""
         through = ""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None:
@@ -47,7 +47,7 @@ class Locator:
             package = module.partition(".")[0]
             if self._is_users(frame):
                 return Origin(_place(frame.f_code.co_filename, frame.f_lineno), through)
-            if package == "lightning":
+            if package == "lightning" or module.startswith("lightning_hpu.callbacks."):
                 return None
             if module.startswith(_OPTIMIZERS):
                 return self._optimizer

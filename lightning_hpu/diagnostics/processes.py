@@ -1,5 +1,6 @@
 """Runs a function in forked processes: a card serves one process, and importing Lightning anew takes seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -45,6 +46,7 @@ def in_forks(
 
 
 def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Path) -> None:
+    gc.freeze()  # a collection would copy every page of the parent
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ.clear()
     os.environ.update(environment)

@@ -10,16 +10,17 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 
 import lightning_hpu
-from lightning_hpu import bridge
+from lightning_hpu import bridge, emulator
 from lightning_hpu.diagnostics import errors
 from lightning_hpu.diagnostics.journal import Journal
 from lightning_hpu.diagnostics.mending import DeviceMender
 from lightning_hpu.diagnostics.patching import replace
 from lightning_hpu.diagnostics.places import Locator, Place, is_installed
-from lightning_hpu.diagnostics.report import CARD_GB, Finding, Report, in_units
+from lightning_hpu.diagnostics.report import Finding, Report, in_units
 from lightning_hpu.diagnostics.trainers import ShortTrainers
 
 _LOAD_THE_BRIDGE = {"torch", "lightning", "lightning_hpu", "habana_frameworks"}
@@ -50,6 +51,7 @@ class Rehearsal:
         sys.stdout = sys.stderr
         self._keep_files_apart()
         ShortTrainers(self._report, self._steps, self._scratch / "logs", self._complain)
+        replace(Trainer, "__init__", self._build_trainer)
         replace(builtins, "__import__", self._import)
         replace(lightning_hpu, "emulate", lambda *_, **__: None)  # it is emulated already
         replace(os, "execve", _refuse_exec)
@@ -63,7 +65,7 @@ class Rehearsal:
         except Exception as error:
             traceback.print_exc()
             self._report.add(errors.finding_for(error, self._locator.raiser(error) or self._start))
-        if self._report.peak_memory_bytes > CARD_GB["Gaudi 2"] * 2**30 and self._report.emulated:
+        if self._report.emulated and not self._report.fits["Gaudi 2"]:
             message = f"The peak of {in_units(self._report.peak_memory_bytes)} is more than a Gaudi 2 has."
             self._report.add(Finding.at(self._start, "memory", message))
         return self._report
@@ -93,14 +95,23 @@ class Rehearsal:
     def _import(self, stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         """The bridge loads when the script imports torch, as on a Gaudi host: so what it sets first is in time."""
         package = name.partition(".")[0]
-        if package in _LOAD_THE_BRIDGE and not self._has_card:
-            self._has_card = True
-            if not bridge.is_installed():
-                lightning_hpu.emulator.emulate(int(os.environ.get("LIGHTNING_HPU_EMULATE") or 0) or 1)
-            bridge.load()
+        if package in _LOAD_THE_BRIDGE:
+            self._load_bridge()
         elif package == "pytorch_lightning" and not is_installed(sys._getframe(2).f_code.co_filename):
             raise ImportError(_OLD_NAMESPACE)  # its Trainer would run to the end, unwatched
         return stock(name, *args, **kwargs)
+
+    def _build_trainer(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._load_bridge()  # the script may have imported nothing new
+        stock(*args, **kwargs)
+
+    def _load_bridge(self) -> None:
+        if not self._has_card:
+            self._has_card = True
+            emulator.emulate_if_asked()
+            if not bridge.is_installed():
+                emulator.emulate()
+            bridge.load()
 
     def _complain(self, kind: str, message: str, cure: str = "") -> None:
         self._report.add(Finding.at(self._locator.here() or self._start, kind, message, cure))

@@ -69,7 +69,7 @@ _CLEAN = {
     "validation": 'self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))',
     "optimizer": "def configure_optimizers(self):\n    return torch.optim.SGD(self.parameters(), 0.01)",
     "collate": "collate = None",
-    "trainer": "trainer = L.Trainer(max_epochs=1000, min_epochs=500, log_every_n_steps=1, enable_model_summary=False)",
+    "trainer": "trainer = L.Trainer(max_epochs=1000, min_epochs=500, log_every_n_steps=1, enable_progress_bar=False)",
 }
 
 

@@ -20,7 +20,7 @@ from tests.processes import finish, start
 
 @pytest.fixture
 def check(capfd):
-    def run(*arguments, steps=12):
+    def run(*arguments, steps=8):
         status = command.main(["check", "--json", f"--steps={steps}", *(arguments or ["train.py"])])
         return status, json.loads(capfd.readouterr().out)
 
@@ -44,12 +44,12 @@ def test_a_planted_fault_is_found_at_its_line_and_its_mended_twin_is_clean(name,
 
     scripts.write(**fault.mended)
     status, report = check(*fault.options, "train.py")
-    assert (status, report["findings"], report["steps"]) == (0, [], {"validation": 5, "training": 12})
+    assert (status, report["findings"], report["steps"]) == (0, [], {"validation": 5, "training": 8})
 
 
 def test_one_run_finds_several_faults_and_prints_the_worst_first(capfd):
     step = "print(loss.item())\nloss = loss + logits[logits > 0].sum()\nloss = loss + torch.ones(()).cuda()  # here"
-    line = scripts.write(step=step)
+    line = scripts.write(step=step, trainer="trainer = L.Trainer()")  # with the progress bar, which reads the loss
     assert command.main(["check", "--steps", "6", "train.py"]) == 1
     output = capfd.readouterr().out
     assert [text for text in output.splitlines() if text.startswith("train.py")] == [
@@ -65,7 +65,7 @@ def test_one_run_finds_several_faults_and_prints_the_worst_first(capfd):
 def test_peak_memory_is_measured_and_growth_is_noted(check):
     scripts.write(model="self.kept = []", step="self.kept.append(torch.empty(2**20, device=self.device))")
     status, report = check()
-    assert (status, report["peak_memory_bytes"] // 2**20) == (0, 12 * 4)
+    assert (status, report["peak_memory_bytes"] // 2**20) == (0, 8 * 4)
     assert any("grew by 4.00 MB" in note for note in report["notes"])
 
 

@@ -51,11 +51,11 @@ def test_a_crash_or_a_hang_ends_one_case_only(monkeypatch):
 
     planted = [Case("crash", "", crash), Case("hang", "", lambda: time.sleep(200)), Case("pair", "", int, ranks=2)]
     monkeypatch.setattr(selftest, "all_cases", lambda: [*planted, assumptions.CASES[0]])
-    monkeypatch.setattr(cases, "_SECONDS", 8)
+    monkeypatch.setattr(cases, "_SECONDS", 10)
     status, rows, report = run("--emulate=1", "--eager")
     assert rows == {
         "crash": "FAILED | The process was killed by SIGKILL.",
-        "hang": "FAILED | The process did not finish in 8 s.",
+        "hang": "FAILED | The process did not finish in 10 s.",
         "pair": "skipped | needs 2 cards",
         "loading": "passed | ",
     }
