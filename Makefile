@@ -2,7 +2,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 HAS_BRIDGE = $(PY) -c 'import importlib.util as u; raise SystemExit(not u.find_spec("habana_frameworks"))'
 
-.PHONY: setup demo test lint bench
+.PHONY: setup demo test test-oldest lint bench
 
 setup: .venv/.ready
 
@@ -12,10 +12,17 @@ setup: .venv/.ready
 
 demo: setup
 	if ! $(HAS_BRIDGE); then export LIGHTNING_HPU_EMULATE=2; fi; \
-	$(PY) -m lightning_hpu_recipes.bert fit --preset demo
+	$(PY) -m lightning_hpu_recipes.bert fit --preset demo $(ARGS)
 
 test: setup
 	$(PY) -m pytest -n 2
+
+.venv-oldest/.ready: setup.cfg scripts/setup-oldest.sh
+	sh scripts/setup-oldest.sh
+	touch $@
+
+test-oldest: .venv-oldest/.ready
+	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" python -m pytest -n 2 $(ARGS)
 
 lint: setup
 	$(PY) -m ruff check .
@@ -23,4 +30,4 @@ lint: setup
 	$(PY) -m mypy
 
 bench: setup
-	$(PY) -m benchmarks
+	$(PY) -m benchmarks $(ARGS)

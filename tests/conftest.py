@@ -8,6 +8,7 @@ for name in ("LIGHTNING_HPU_EMULATE", "PT_HPU_LAZY_MODE", "HLS_MODULE_ID", "HABA
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 from lightning_hpu.emulator.build import core_library  # noqa: E402
 from tests.processes import fork_ranks  # noqa: E402
@@ -15,6 +16,7 @@ from tests.processes import fork_ranks  # noqa: E402
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "hpu(cards, ranks, lazy, env): run the test on each rank of an emulated host")
+    torch.set_num_threads(1)  # a plugin of pytest may have imported it before the variables were set
     core_library()
 
 

@@ -3,6 +3,7 @@
 import os
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.nn import functional as F
@@ -12,7 +13,8 @@ QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": 
 
 
 def trainer(accelerator="hpu", **options):
-    devices = int(os.environ.get("WORLD_SIZE", 1))
+    # Lightning deletes the variable when a run ends.
+    devices = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     defaults = {"devices": devices, "max_epochs": 1, "num_sanity_val_steps": 0, "use_distributed_sampler": False}
     return Trainer(accelerator=accelerator, **(QUIET | defaults | options))
 

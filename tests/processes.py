@@ -1,5 +1,6 @@
 """Real processes for tests: forked where that will do, since importing Lightning takes seconds."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -33,6 +34,7 @@ def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
     folder, port = Path(tempfile.mkdtemp()), free_port()
 
     def run(rank):
+        gc.freeze()  # a collection would walk, and so copy, the whole heap of the parent
         try:
             os.environ["PT_HPU_LAZY_MODE"] = str(int(lazy))
             if ranks > 1:

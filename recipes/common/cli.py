@@ -3,6 +3,7 @@
 import argparse
 import inspect
 import os
+import pickle
 import signal
 import sys
 import warnings
@@ -22,6 +23,7 @@ from typing_extensions import override
 
 from lightning_hpu import GaudiConfig, HPUCheckpointIO, bridge, config
 from lightning_hpu.command import settings
+from lightning_hpu.strategies.sharded import ShardedStrategy
 
 from . import checkpoints, outputs
 from .errors import RecipeError
@@ -43,7 +45,7 @@ _ONE_RUN_ONLY = ("resume", "overwrite", "ckpt_path", "output_dir", "config")
 class RecipeCLI(LightningCLI):
     """LightningCLI with presets, a run folder, resuming and a report.
 
-    A recipe's own subclass may override `report` and `predict_callbacks`. The module needs `export(folder)`.
+    A subclass may override `report`, `switches` and `predict_callbacks`. The module needs `export(folder)`.
     """
 
     folder: outputs.RunFolder
@@ -83,6 +85,10 @@ class RecipeCLI(LightningCLI):
     def report(self) -> Report:
         return Report(warmup_steps=5 if self.subcommand == "fit" else 2)
 
+    def switches(self) -> dict[str, dict[str, Any]]:
+        """As `Preset.switches`."""
+        return self.preset.switches if self.preset else {}
+
     def predict_callbacks(self) -> list[Callback]:
         return [PredictionWriter(self.folder.path / "predictions.jsonl", resume=self.folder.resume)]
 
@@ -116,8 +122,7 @@ class RecipeCLI(LightningCLI):
         subparser = self._parser(command)
         if options.preset:
             subparser.set_defaults(self.presets[options.preset].options)
-        if options.ckpt_path and Path(options.ckpt_path).is_file():
-            subparser.set_defaults(_saved_options(options.ckpt_path))
+        subparser.set_defaults(_saved_options(_read_checkpoint(options.ckpt_path)))
         if options.resume and not options.output_dir:
             raise RecipeError("`--resume` needs the `--output_dir` of the run to go on with.")
         if options.resume and (saved := outputs.config_path(Path(options.output_dir), command)).exists():
@@ -175,10 +180,13 @@ class RecipeCLI(LightningCLI):
     def _adjust_strategy(self, strategy: Any) -> None:
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = HPUCheckpointIO()  # atomic, and any device reads it
-        is_plain_card = getattr(strategy, "gaudi_config", None) == GaudiConfig() and config.VARIABLE not in os.environ
-        if self.preset and is_plain_card:
-            strategy.gaudi_config = GaudiConfig(**self.preset.switches.get("lazy" if bridge.is_lazy() else "eager", {}))
-            config.check_against_bridge(strategy.gaudi_config)
+        if getattr(strategy, "gaudi_config", None) == GaudiConfig() and config.VARIABLE not in os.environ:
+            switches = dict(self.switches().get("lazy" if bridge.is_lazy() else "eager", {}))
+            refused = strategy._refused_switches() if isinstance(strategy, ShardedStrategy) else ()
+            if left_out := [name for name in refused if switches.pop(name, False)]:
+                rank_zero_info(f"{type(strategy).__name__} runs without the preset's {', '.join(left_out)}.")
+            strategy.gaudi_config = GaudiConfig(**switches)
+            strategy._check_switches()
 
     @override
     def _run_subcommand(self, subcommand: str) -> None:
@@ -186,7 +194,8 @@ class RecipeCLI(LightningCLI):
         self.prepare_data(subcommand)
         arguments |= {"predict": {"return_predictions": False}, "fit": {}}.get(subcommand, {"verbose": False})
         getattr(trainer, subcommand)(**arguments)
-        if subcommand == "fit" and trainer.enable_validation and self._report.validated_step != trainer.global_step:
+        is_stale = subcommand == "fit" and self._report.validated_step != trainer.global_step
+        if is_stale and trainer.enable_validation and self.datamodule.val_dataloader():
             trainer.validate(self.model, self.datamodule, verbose=False)
         if trainer.is_global_zero:
             metrics = {"preset": self.options.preset} if self.preset else {}
@@ -198,11 +207,24 @@ class RecipeCLI(LightningCLI):
         """Before other ranks start and the model loads, so that a bad file is named at once, and only once."""
         self.trainer.strategy.connect(self.model)
         self.datamodule.trainer = self.trainer
+        if state := _read_checkpoint(self.options.ckpt_path).get(type(self.datamodule).__qualname__):
+            self.datamodule.load_state_dict(state)
         self.datamodule.setup(stage)
 
 
-def _saved_options(checkpoint: str) -> dict[str, Any]:
-    saved = torch.serialization.load(checkpoint, "cpu", weights_only=True, mmap=True)
+def _read_checkpoint(path: str | None) -> dict[str, Any]:
+    """Empty for a sharded one, which is a folder that only its strategy reads."""
+    if not (path and Path(path).is_file()):
+        return {}
+    try:
+        return dict(torch.serialization.load(path, "cpu", weights_only=True, mmap=True))
+    except (RuntimeError, pickle.UnpicklingError):
+        raise RecipeError(
+            f"{path} is not a recipe's checkpoint. Give a Hugging Face model as `--model.model_name_or_path`."
+        ) from None
+
+
+def _saved_options(saved: dict[str, Any]) -> dict[str, Any]:
     parts = {"model": saved.get("hyper_parameters", {}), "data": saved.get("datamodule_hyper_parameters", {})}
     return {f"{part}.{name}": value for part in parts for name, value in parts[part].items() if name[0] != "_"}
 

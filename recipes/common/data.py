@@ -205,7 +205,7 @@ class TextDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         for split in _SPLITS[stage]:
             if self.samples(split) is None and stage != "fit":
-                raise RecipeError(f"There is nothing to {stage} on. Give `--data.{split}_file`.")
+                raise RecipeError(f"There is no {split} data. Give `--data.{split}_file`.")
 
     def _loader(self, split: Split) -> Any:
         samples = self.samples(split)

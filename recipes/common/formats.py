@@ -43,6 +43,7 @@ class FileOptions:
     skip_rows: int = 0
     quoted: bool = True
     skip_empty: bool = False
+    may_be_empty: tuple[str, ...] = ()  # columns, by name
 
 
 class _Lines(io.TextIOWrapper):

@@ -145,6 +145,11 @@ class RecipeModule(LightningModule):
         if self._random_states is not None:
             random_state.restore(self.trainer, self._random_states)
             self._random_states = None
+        # After an epoch's last batch Lightning resumes the next one as if within it, and never counts it as begun.
+        # A checkpoint of that epoch would then start it again.
+        loop = self.trainer.fit_loop
+        if loop.restarted_mid_epoch and loop.epoch_progress.total.ready == loop.epoch_progress.total.processed:
+            loop.reset_restart_stage()
 
     @override
     def training_step(self, batch: StaticBatch, batch_idx: int) -> Tensor:

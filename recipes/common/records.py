@@ -81,16 +81,16 @@ def _records(rows: Rows, columns: Columns, options: FileOptions, notes: Counter[
     names, is_empty = list(columns.values()), True
     for place, cells in rows:
         record = tuple(_text(cell, place, name) for cell, name in zip(cells, names, strict=False))
+        empty = [name for name, cell in zip(names, record, strict=False) if not (cell or name in options.may_be_empty)]
         if not record:
             notes["blank rows skipped"] += 1
-        elif all(record):
+        elif not empty:
             is_empty = False
             yield record
         elif options.skip_empty:
             notes["rows with an empty cell skipped"] += 1
         else:
-            name = names[record.index("")]
-            raise RecipeError(f"{place} is empty under {name!r}. Fill it in, or pass `--data.skip_empty true`.")
+            raise RecipeError(f"{place} is empty under {empty[0]!r}. Fill it in, or pass `--data.skip_empty true`.")
     if is_empty:
         raise RecipeError("it is empty: no row has text in it.")
 

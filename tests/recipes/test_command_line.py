@@ -78,6 +78,12 @@ def test_results_are_overwritten_only_when_asked(bert):
         tiny.run("bert", "fit", "--config=runs/bert-2/config.yaml", "--output_dir=runs/bert-2")
 
 
+def test_training_needs_no_validation_data(bert):
+    fit("--data.hold_out=0")
+    assert tiny.metrics("runs/bert-1")["steps"] == 8
+    assert "val_loss" not in tiny.metrics("runs/bert-1")
+
+
 def test_later_commands_add_to_a_run_and_a_checkpoint_needs_no_other_option():
     tiny.make_data("bert", 12)
     options = "--data.train_file=train.jsonl", "--data.max_length=24", "--data.vocab_size=60", "--trainer.max_steps=2"

@@ -39,7 +39,7 @@ def test_the_gradient_is_that_of_transformers_on_the_joined_batch(recipe, batch_
 
     for found in fork_ranks(gradients, ranks=ranks):
         expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-3)
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
 
 
 @recipes

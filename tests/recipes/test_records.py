@@ -170,14 +170,14 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold():
     tiny.make_model("bert")
 
     def peak(lines):
-        Path("a.txt").write_text(lines * (" ".join(tiny.WORDS) + " " * 1000 + "w1\n"))
-        data = BertDataModule(train_file="a.txt", tokenizer_name_or_path="tiny", max_length=24, hold_out=0)
+        Path("a.txt").write_text(lines * ("w1 " * 3 + " " * 150 + "w2\n"))
+        data = BertDataModule(train_file="a.txt", tokenizer_name_or_path="tiny", max_length=6, hold_out=0)
         assert data.tokenizer
         tracemalloc.start()
         try:
-            assert len(data.samples("train")) == -(-lines * 41 // 22)
+            assert len(data.samples("train")) == lines
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    assert peak(12_000) < 1.2 * peak(1_200)
+    assert peak(30_000) < 1.2 * peak(3_000)
