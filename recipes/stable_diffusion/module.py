@@ -71,9 +71,13 @@ class StableDiffusionModule(RecipeModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
-        for name in ("height", "width", "num_inference_steps", "lora_rank", "lora_alpha", "snr_gamma"):
-            if (value := self.hparams[name]) is not None and value <= 0:
-                raise RecipeError(f"`--model.{name}` must be above 0, but it is {value}.")
+        if any(
+            n is not None and n <= 0 for n in (height, width, num_inference_steps, lora_rank, lora_alpha, snr_gamma)
+        ):
+            raise RecipeError(
+                "`--model.height`, `width`, `num_inference_steps`, `lora_rank`, `lora_alpha` and `snr_gamma` must be"
+                " above 0."
+            )
         if config and not from_scratch:
             raise RecipeError(
                 "Trained weights do not fit a changed `--model.config`. Pass `--model.from_scratch true`."
@@ -85,48 +89,51 @@ class StableDiffusionModule(RecipeModule):
             )
         if (lora_alpha or lora_targets) and not lora_rank:
             raise RecipeError("`--model.lora_alpha` and `lora_targets` need `--model.lora_rank`.")
-        self.options: Any = self.hparams
+        self.variant, self.lora_weights, self.height, self.width = variant, lora_weights, height, width
+        self.scheduler, self.num_inference_steps, self.guidance_scale = scheduler, num_inference_steps, guidance_scale
+        self.negative_prompt, self.safety_checker, self.sample_prompts = negative_prompt, safety_checker, sample_prompts
+        self.from_scratch, self.config_changes, self.snr_gamma = from_scratch, config or {}, snr_gamma
+        self.lora_rank, self.lora_alpha, self.lora_targets = lora_rank, lora_alpha, lora_targets
         self._sample_text: Text | None = None
 
     def load_pipeline(self) -> Any:
         """Override this to supply a Diffusers pipeline in another way."""
-        options = self.options
         return pipelines.load_pipeline(
             str(Path(self.model_name_or_path).expanduser() if self.model_name_or_path else digits.base_model()),
-            new_denoiser=(options.config or {}) if options.from_scratch else None,
-            variant=options.variant,
+            new_denoiser=self.config_changes if self.from_scratch else None,
+            variant=self.variant,
             **({"trust_remote_code": True} if self.trust_remote_code else {}),
         )
 
     @cached_property
     def family(self) -> Family:
         pipeline = self.load_pipeline()
-        if self.options.lora_weights:
-            pipelines.merge_lora(pipeline, self.options.lora_weights)
+        if self.lora_weights:
+            pipelines.merge_lora(pipeline, self.lora_weights)
         return pipelines.take_apart(pipeline)
 
     @cached_property
     def size(self) -> tuple[int, int]:
         (height, width), step = self.family.native_size(), self.family.size_step
-        height, width = self.options.height or height, self.options.width or width
+        height, width = self.height or height, self.width or width
         if height % step or width % step:
             raise RecipeError(f"`--model.height` and `width` must be multiples of {step}, not {height} and {width}.")
         return height, width
 
     @cached_property
     def objective(self) -> Objective:
-        return Objective(self.family, self.options.snr_gamma)
+        return Objective(self.family, self.snr_gamma)
 
     @override
     def setup(self, stage: str) -> None:
         """Here, since `configure_model` would make the schedulers' tables on the device, and shard the frozen parts."""
-        family, options, data = self.family, self.options, self.datamodule
+        family, data = self.family, self.datamodule
         self.sampler = Sampler(
             family,
-            choose_scheduler(family, options.scheduler),
+            choose_scheduler(family, self.scheduler),
             size=self.size,
-            steps=options.num_inference_steps or family.num_inference_steps,
-            guidance=family.guidance_scale if options.guidance_scale is None else options.guidance_scale,
+            steps=self.num_inference_steps or family.num_inference_steps,
+            guidance=family.guidance_scale if self.guidance_scale is None else self.guidance_scale,
         )
         if self.model is None:
             self.model = self.build_model().train()
@@ -134,18 +141,14 @@ class StableDiffusionModule(RecipeModule):
         if isinstance(data, StableDiffusionDataModule) and self.trainer.is_global_zero:
             split: Any = {"fit": "train", "validate": "validation"}.get(stage, stage)
             family.warn_of_truncation(data.texts(split))
-        if not (self.model_name_or_path or stage == "fit" or self.trainer.global_step or self.trainer.ckpt_path):
-            rank_zero_warn(
-                "No `--model.model_name_or_path` is given, and the example's model is untrained until `fit`."
-            )
 
     @override
     def build_model(self) -> nn.Module:
-        denoiser, options = self.family.denoiser, self.options
+        denoiser = self.family.denoiser
         keep_timesteps_exact(denoiser)
         denoiser.requires_grad_(True)
-        if options.lora_rank:
-            pipelines.add_lora(self.family, options.lora_rank, options.lora_alpha, options.lora_targets)
+        if self.lora_rank:
+            pipelines.add_lora(self.family, self.lora_rank, self.lora_alpha, self.lora_targets)
         if self.gradient_checkpointing:
             denoiser.enable_gradient_checkpointing()
         return denoiser
@@ -187,24 +190,24 @@ class StableDiffusionModule(RecipeModule):
 
     @cached_property
     def _sample_prompts(self) -> list[str]:
-        if self.options.sample_prompts is not None or not isinstance(self.datamodule, StableDiffusionDataModule):
-            return self.options.sample_prompts or []
+        if self.sample_prompts is not None or not isinstance(self.datamodule, StableDiffusionDataModule):
+            return self.sample_prompts or []
         return list(itertools.islice(self.datamodule.texts("validation"), _SAMPLE_IMAGES))
 
     def _encode_sample_prompts(self) -> Text:
         prompts = self._sample_prompts
-        return self.sampler.encode(prompts, [self.options.negative_prompt] * len(prompts)) if prompts else {}
+        return self.sampler.encode(prompts, [self.negative_prompt] * len(prompts)) if prompts else {}
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self.options.lora_rank and "state_dict" in checkpoint:
+        if self.lora_rank and "state_dict" in checkpoint:
             checkpoint["state_dict"] = {name: w for name, w in checkpoint["state_dict"].items() if ".lora_" in name}
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self.options.lora_rank and "state_dict" in checkpoint:
+        if self.lora_rank and "state_dict" in checkpoint:
             frozen = {name: weight for name, weight in self.state_dict().items() if ".lora_" not in name}
             checkpoint["state_dict"] = frozen | checkpoint["state_dict"]
 
@@ -213,20 +216,25 @@ class StableDiffusionModule(RecipeModule):
         """Write the pipeline, or the LoRA weights alone. Call it on every rank."""
         weights = full_state_dict(self.trainer, self.model)
         if self.trainer.is_global_zero:
-            (pipelines.save_lora if self.options.lora_rank else pipelines.save_pipeline)(self.family, weights, folder)
+            (pipelines.save_lora if self.lora_rank else pipelines.save_pipeline)(self.family, weights, folder)
 
     # Generation
+
+    @override
+    def on_predict_start(self) -> None:
+        if not (self.model_name_or_path or self.trainer.global_step or self.trainer.ckpt_path):
+            rank_zero_warn("Without `--model.model_name_or_path`, the example's model draws noise until it is trained.")
 
     def draw(self, text: Text, seeds: list[int]) -> tuple[list[Image.Image], list[bool]]:
         """The images for what `sampler.encode` gave, and whether the safety checker blacked each out."""
         pixels = self.family.decode(self.sampler(text, seeds)).cpu()
-        return pictures.develop(self.family, pixels, check=self.options.safety_checker)
+        return pictures.develop(self.family, pixels, check=self.safety_checker)
 
     @override
     def predict_step(self, batch: StaticBatch, batch_idx: int) -> dict[int, dict[str, Any]]:
         """By position: the `image`, and what it was drawn from."""
         data, sampler = batch.data, self.sampler
-        negatives = [text or self.options.negative_prompt for text in data["negative_prompt"]]
+        negatives = [text or self.negative_prompt for text in data["negative_prompt"]]
         images, flags = self.draw(sampler.encode(data["prompt"], negatives), data["seed"])
         return {
             data["position"][row]: {

@@ -1,6 +1,7 @@
 """Where captioned images come from. A record is a reference to an image, and its caption."""
 
 import codecs
+import glob
 import os
 import unicodedata
 from collections import Counter
@@ -67,8 +68,9 @@ def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
 
 def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tuple[Path, str]]:
     """Captions are in `metadata.*` tables, as for `datasets`, or else in a `.txt` beside each image."""
-    files = sorted(path for path in folder.rglob("*") if _is_visible(path.relative_to(folder)) and path.is_file())
-    tables = [path for path in files if path.name.lower().startswith("metadata.") and path.suffix.lower() != ".txt"]
+    found = (folder / name for name in glob.glob("**", root_dir=folder, recursive=True))  # leaves hidden files out
+    files = sorted(path for path in found if not path.is_dir())
+    tables = [p for p in files if p.name.lower().startswith("metadata.") and p.suffix.lower() not in (".txt", *_PHOTOS)]
     if rivals := [home for home, count in Counter(table.parent for table in tables).items() if count > 1]:
         raise RecipeError(f"{rivals[0]} holds several metadata files. Pass the one to read in place of the folder.")
     listed = [record for table in tables for record in _in_table(table, layout, notes)]
@@ -81,10 +83,6 @@ def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tu
     for image in others:
         text = texts.get(image.with_suffix("")) or texts.get(image)
         yield image, _caption_in(text, layout.files.encoding) if text else ""
-
-
-def _is_visible(path: Path) -> bool:
-    return not any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 
 def _caption_in(path: Path, encoding: str) -> str:
@@ -118,6 +116,10 @@ def from_hub(names: Sequence[str], split: str, layout: Layout) -> ImageSource | 
                 f"{name} has no images under {column!r}, among {rows.column_names}. Choose with `--data.image_column`."
             )
         parts[name] = rows.cast_column(column, datasets.Image(decode=False))
+        if isinstance(rows.features.get(layout.caption_column), datasets.ClassLabel):
+            raise RecipeError(
+                f"{name} has class numbers under {layout.caption_column!r}. Choose text with `--data.caption_column`."
+            )
     options = replace(layout.files, may_be_empty=(layout.caption_column,))
 
     def read(notes: Counter[str]) -> Iterator[Record]:
@@ -162,11 +164,11 @@ def checked(source: ImageSource, layout: Layout, notes: Counter[str]) -> Iterato
             yield from ({"image": image, "caption": caption} for image, caption in records)
     faults = []
     if broken:
-        faults.append(f"Mend or remove {_listing(broken, 'that cannot be read')}")
+        faults.append(f"{_listing(broken, 'that cannot be read')}\nMend or remove each.")
     if uncaptioned:
         faults.append(
-            "Add a row to the metadata or a .txt of the same name, or pass `--data.default_caption TEXT` or"
-            f" `--data.skip_empty true`, for {_listing(uncaptioned, 'without a caption')}"
+            f"{_listing(uncaptioned, 'without a caption')}\nGive each a row in the metadata or a .txt of the same name,"
+            " or pass `--data.default_caption TEXT` or `--data.skip_empty true`."
         )
     if faults or is_empty:
         raise RecipeError(f"{source.name}: " + ("\n".join(faults) or "no image has a caption."))

@@ -73,7 +73,7 @@ def test_broken_images_and_missing_captions_are_all_named(album):
     broken, uncaptioned = str(caught.value).split("without a caption")
     assert "1.png is broken" in broken
     assert "IMG_7.HEIC is no image" in broken
-    assert [Path(line).name for line in uncaptioned.split()[1:]] == ["2.png", "3.png", "IMG_7.HEIC"]
+    assert [Path(line).name for line in uncaptioned.splitlines()[1:-1]] == ["2.png", "3.png", "IMG_7.HEIC"]
 
 
 def test_a_table_that_misses_an_image_or_lists_an_absent_one_is_named(album):

@@ -46,7 +46,7 @@ class OnMeta(StableDiffusionModule):
         family, config, _ = CHECKPOINTS[self.model_name_or_path]
         pipeline, name = tiny(family), "transformer" if family == "sd3" else "unet"
         with torch.device("meta"):
-            denoiser = type(pipeline.components[name])(**config | (self.hparams.config or {}))
+            denoiser = type(pipeline.components[name])(**config | (self.config_changes))
             vae = diffusers.AutoencoderKL(
                 block_out_channels=(32,) * 4,
                 down_block_types=("DownEncoderBlock2D",) * 4,
@@ -82,7 +82,7 @@ def test_a_preset_builds_the_published_setup(name, size, batch, devices, steps):
     billions = sum(parameter.numel() for parameter in module.parameters()) / 1e9
     assert billions == pytest.approx(CHECKPOINTS[module.model_name_or_path][2], abs=0.01)
     assert (module.size, cli.datamodule.batch_size) == ((size, size), batch)
-    assert (trainer.devices * trainer.num_nodes, module.hparams.num_inference_steps) == (devices, steps)
+    assert (trainer.devices * trainer.num_nodes, module.num_inference_steps) == (devices, steps)
     assert trainer.precision.startswith("bf16")
     assert GaudiConfig(**cli.switches()["lazy"]).use_hpu_graphs
     assert GaudiConfig(**cli.switches()["eager"]).torch_compile
