@@ -12,7 +12,6 @@ from lightning_hpu.command import settings
 from lightning_hpu.diagnostics.processes import in_forks
 from lightning_hpu.diagnostics.rehearsal import Rehearsal
 
-_MOST_PATHS_NAMED = 3
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -45,8 +44,8 @@ def main(arguments: argparse.Namespace) -> int:
         for name, handler in handlers.items():
             signal.signal(name, handler)
     if restored:
-        names = [*map(str, restored[:_MOST_PATHS_NAMED]), *["..."] * (len(restored) > _MOST_PATHS_NAMED)]
-        report.note(f"The script changed {', '.join(names)}. Everything was put back.")
+        more = f" and {len(restored) - 1} more" if restored[1:] else ""
+        report.note(f"The script changed {restored[0]}{more}. Everything was put back.")
     print(report.to_json() if arguments.json else report)
     return 2 if not report.steps else int(bool(report.findings))
 

@@ -34,7 +34,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._list = folder / "changes.jsonl"
-        self._noted: set[Path] = set()
+        self._noted: dict[Path, str] = {}
         self._is_paused = False
 
     def start(self, apart_from: Iterable[Path]) -> None:
@@ -87,15 +87,16 @@ class Journal:
             return
         if any(path.is_relative_to(folder) for folder in self._exempt):
             return
-        was = "absent"
-        if path.is_symlink() or path.is_file():
+        if not os.path.lexists(path) or any(self._noted.get(folder) == "absent" for folder in path.parents):
+            was = "absent"
+        elif path.is_symlink() or path.is_file():
             was = str(self._folder / f"{os.getpid()}-{len(self._noted)}")
             shutil.copy2(path, was, follow_symlinks=False)  # if this fails, so does the change
         elif path.is_dir():
             was = "folder"
-        elif path.exists():  # a pipe or a socket
+        else:  # a pipe or a socket
             return
-        self._noted.add(path)
+        self._noted[path] = was
         with self._list.open("a") as file:
             file.write(json.dumps([str(path), was]) + "\n")
 

@@ -1,5 +1,6 @@
 import os
 import re
+import sys
 import time
 from pathlib import Path
 
@@ -27,7 +28,10 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("mode", cases.BOTH)
-def test_every_case_passes_on_the_emulator(mode):
+def test_every_case_passes_on_the_emulator(mode, monkeypatch):
+    # An earlier test's `save_pretrained` may have imported DeepSpeed here, where it chose the CPU.
+    for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
+        monkeypatch.delitem(sys.modules, module)
     status, rows, report = run("--emulate=2", f"--{mode}")
     assert status == 0, report
     assert [name for name, row in rows.items() if row.startswith("passed")] == [
