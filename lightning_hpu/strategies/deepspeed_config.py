@@ -26,6 +26,11 @@ def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = _without_auto(config)
     if "bfloat16" in values:  # its former name
         values.setdefault("bf16", values.pop("bfloat16"))
+    zero = values.get("zero_optimization", {})
+    if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3):
+        raise MisconfigurationException(
+            f'"zero_optimization" is an object whose "stage" is a number from 0 to 3, but it is {json.dumps(zero)}.'
+        )
     return values
 
 
@@ -60,9 +65,9 @@ def reconcile(config: dict[str, Any], trainer: pl.Trainer) -> None:
     """Fill in what the Trainer knows, and refuse what contradicts it."""
     for section, precisions in _PRECISIONS.items():
         wanted = trainer.precision in precisions
-        if section in config and config[section].setdefault("enabled", wanted) != wanted:
+        if section in config and (theirs := config[section].setdefault("enabled", wanted)) != wanted:
             remedy = f'pass `precision="{"32-true" if wanted else precisions[0]}"`'
-            raise _contradiction(f"{section}.enabled", not wanted, f"precision={trainer.precision!r}", remedy)
+            raise _contradiction(f"{section}.enabled", theirs, f"precision={trainer.precision!r}", remedy)
     steps = trainer.accumulate_grad_batches
     if (theirs := config.setdefault("gradient_accumulation_steps", steps)) != steps:
         remedy = f"pass `accumulate_grad_batches={theirs}`"

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -74,8 +75,8 @@ def save_resume_and_validate(names, folder):
 
 @pytest.mark.parametrize(
     ("names", "lazy"),
-    [(["zero 1", "zero 3"], True), (["zero 2 offload", "zero 3"], False), (list(STRATEGIES)[3:], False)],
-    ids=["zero lazy", "zero eager", "fsdp"],
+    [(list(STRATEGIES)[:3], True), (list(STRATEGIES)[3:], False)],
+    ids=["zero", "fsdp"],
 )
 def test_save_resume_and_validate_also_on_another_number_of_cards(names, lazy, tmp_path):
     fork_ranks(lambda: save_resume_and_validate(names, tmp_path), ranks=2, lazy=lazy)
@@ -85,10 +86,17 @@ def test_save_resume_and_validate_also_on_another_number_of_cards(names, lazy, t
             other = STRATEGIES[names[names.index(name) - 1]]
             assert_validates(other(), tmp_path / name / "last.ckpt", plain(2))
             assert_validates(other(), tmp_path / name / "validated.ckpt", plain(2))
+            if "fsdp" in name:
+                pairs = zip(batches(3, of_rank=0), batches(3, of_rank=1), strict=True)
+                joined = loader([[torch.cat(halves) for halves in zip(*pair, strict=True)] for pair in pairs])
+                start = {"ckpt_path": tmp_path / name / "last.ckpt", "max_epochs": 3}
+                assert_weights(run(other(), "fit", Scheduled(blank=True), joined, **start), plain(3))
 
     fork_ranks(on_one_card, lazy=lazy)
     # Without shards, a checkpoint opens where there is no bridge.
-    weights = torch.load(tmp_path / names[0 if "fsdp" in names[0] else 1] / "weights.ckpt", weights_only=True)
+    weights = torch.load(
+        tmp_path / ("fsdp file" if "fsdp file" in names else "zero 3") / "weights.ckpt", weights_only=True
+    )
     weights = weights["state_dict"]
     torch.testing.assert_close(dict(weights), dict(plain(3).state_dict()), atol=1e-5, rtol=1e-4)
     assert weights["net.first.weight"].data_ptr() == weights["net.last.weight"].data_ptr()
@@ -107,7 +115,7 @@ def test_a_run_moves_between_strategies_by_an_ordinary_file(tmp_path):
     run("hpu_fast_ddp", "fit", Model(sgd), loader()).save_checkpoint(path)
     with pytest.raises(MisconfigurationException, match="load_full_weights=True"):
         run("hpu_deepspeed", "fit", Model(sgd), loader(), ckpt_path=path, max_epochs=2)
-    with pytest.warns(match="starts anew") if runner.is_global_zero else torch.enable_grad():
+    with pytest.warns(match="starts anew") if runner.is_global_zero else nullcontext():
         strategy = HPUDeepSpeedStrategy(stage=3, load_full_weights=True)
         runner = run(strategy, "fit", Model(sgd), loader(), ckpt_path=path, max_epochs=2)
     assert_weights(runner, train_in_plain_pytorch(train_in_plain_pytorch(Model(sgd), 2), 2))

@@ -32,7 +32,7 @@ def zero(stage, **options):
 
 def measure(strategy):
     """The peak, from set-up on, in multiples of the weights' size; and the counts of one step."""
-    model, counting = Model(make_net=lambda: Net(width=1024, depth=12)), Counting()
+    model, counting = Model(make_net=lambda: Net(width=1024, depth=8)), Counting()
     size = sum(parameter.nbytes for parameter in model.parameters())
     gc.collect()
     torch.hpu.reset_peak_memory_stats()

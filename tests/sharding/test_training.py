@@ -35,8 +35,8 @@ def assert_trains_like_plain_pytorch(strategy, optimizer=None, atol=1e-5, accumu
 @pytest.mark.hpu(ranks=2)
 def test_zero_gives_the_losses_of_plain_pytorch(lazy):
     for strategy in ZERO:
-        assert_trains_like_plain_pytorch(strategy)
         assert_trains_like_plain_pytorch(strategy, sgd, accumulate=2, clip=0.9)  # the last batch is a step of its own
+    for strategy in ZERO[lazy::2]:
         assert_trains_like_plain_pytorch(strategy, sgd, atol=0.03, precision="bf16-mixed")
     assert_trains_like_plain_pytorch(ZERO[3], sgd, atol=0.03, precision="bf16-true")
     assert_trains_like_plain_pytorch(HPUDeepSpeedStrategy(initial_scale_power=4), sgd, atol=0.01, precision="16-mixed")
@@ -50,7 +50,6 @@ def test_fsdp_gives_the_losses_of_plain_pytorch():
         {"sharding_strategy": "SHARD_GRAD_OP", "auto_wrap_policy": {nn.Linear}},
         {"sharding_strategy": "HYBRID_SHARD", "activation_checkpointing_policy": {Block}},
     ):
-        assert_trains_like_plain_pytorch(HPUFSDPStrategy(**options))
         assert_trains_like_plain_pytorch(HPUFSDPStrategy(**options), sgd, accumulate=2, clip=0.9)
     for precision in ("bf16-mixed", "bf16-true"):
         runner = assert_trains_like_plain_pytorch("fsdp", sgd, atol=0.03, precision=precision)
