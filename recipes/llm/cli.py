@@ -28,6 +28,16 @@ class LLMCLI(RecipeCLI):
         return TokenReport(warmup_steps=5, count_samples=lambda batch: sum(batch.data["tokens"][: batch.size]))
 
     @override
+    def prepare_data(self, stage: str) -> None:
+        super().prepare_data(stage)
+        switches = getattr(self.trainer.strategy, "gaudi_config", None)
+        if stage == "predict" and switches and switches.torch_compile:
+            rank_zero_info(
+                "Each shape is compiled when it first comes, which takes minutes for a deep model. For a few prompts,"
+                " `--lazy` starts sooner, as does a `--gaudi-config` without `torch_compile`."
+            )
+
+    @override
     def predict_callbacks(self) -> list[Callback]:
         return [ContinuingWriter(self.folder.path / "predictions.jsonl", resume=self.folder.resume)]
 

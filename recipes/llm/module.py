@@ -174,7 +174,8 @@ class LLMModule(RecipeModule):
                 max_length=int(data.prompt_lengths.max()) + self.max_new_tokens,
                 bucket_size=self.bucket_size,
                 seed=data.seed,
-                speed_up=cuda_graph if device.type == "cuda" else self.speed_up,
+                # DeepSpeed rules out CUDA graphs for a split model.
+                speed_up=cuda_graph if device.type == "cuda" and self.tensor_parallel == 1 else self.speed_up,
                 **self.generation,
             )
         except ValueError as error:

@@ -32,6 +32,8 @@ def split(model: Any, size: int, device: torch.device, dtype: torch.dtype) -> An
         # Cast on the host, one at a time, so that the device never holds more than the result.
         parameter.data = parameter.data.to(dtype, memory_format=torch.contiguous_format, copy=True).to(device)
     restore_buffers(model, buffers, device)
+    # DeepSpeed sets its all-reduce up at the first one, which must not fall within a graph.
+    deepspeed.comm.inference_all_reduce(torch.zeros(1, dtype=dtype, device=device), group=group)
     return model.eval()
 
 

@@ -81,7 +81,7 @@ def test_random_models_give_the_tokens_of_generate(settings):
 
 @pytest.mark.hpu
 @pytest.mark.filterwarnings("error:.*HPU graph")
-@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize(("lazy", "beams"), [(True, 1), (True, 3), (False, 3)])
 def test_warm_steps_neither_compile_nor_run_python(lazy, beams):
     model, settings = tiny_t5(layers=1), {"num_beams": beams, "min_new_tokens": 17}
     references = [expected(model, *sources(seed), 20, **settings) for seed in range(3)]

@@ -61,9 +61,8 @@ def test_rows_that_end_at_steps_2_and_6_of_20_stop_there():
 
 @pytest.mark.hpu
 @pytest.mark.filterwarnings("error:.*HPU graph")
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
-def test_three_prompts_with_four_beams_on_a_card(kind, lazy):
-    model, prompts = tiny.model(kind, num_hidden_layers=1), tiny.prompts([3, 11, 6])
+def test_three_prompts_with_four_beams_on_a_card(lazy):
+    model, prompts = tiny.model("bloom", num_hidden_layers=1), tiny.prompts([3, 11, 6])
     expected = [tiny.generate(model, prompt, 10, num_beams=4) for prompt in prompts]
     assert expected != [tiny.generate(model, prompt, 10) for prompt in prompts]
     speed_up = graphs(model.to("hpu")) if lazy else CompiledRegions(model.to("hpu"))

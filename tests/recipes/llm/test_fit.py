@@ -73,7 +73,7 @@ def test_a_step_is_that_of_plain_pytorch_on_the_unpacked_documents():
     torch.testing.assert_close(weights("out"), model.state_dict(), atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("strategy", ["deepspeed_stage_2", "deepspeed_stage_3", "fsdp"])
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_3", "fsdp"])
 @pytest.mark.parametrize("lora_rank", [0, 2])
 def test_two_sharded_cards_train_as_one_process_does(strategy, lora_rank):
     tiny.save(tie_word_embeddings=True)

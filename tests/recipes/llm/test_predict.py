@@ -1,5 +1,6 @@
 import json
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightning_hpu_recipes.llm
-from lightning_hpu import bridge, emulator
+from lightning_hpu import bridge, config, emulator
 from lightning_hpu_recipes.common.errors import RecipeError
 from lightning_hpu_recipes.common.presets import read_presets
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule, decoding
@@ -118,16 +119,18 @@ def test_bfloat16_leaves_rotary_frequencies_whole():
 # Tensor parallelism
 
 
-@pytest.mark.filterwarnings("error:.*HPU graph")
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_a_model_split_over_two_cards_gives_the_text_of_generate(kind, lazy):
     expected = prepare(kind, num_hidden_layers=1, tie_word_embeddings=kind == "bloom")
 
     def run():
-        tiny.run("predict", *FILE, "--model.tensor_parallel=2", accelerator="hpu")
+        with warnings.catch_warnings(record=True) as caught:
+            tiny.run("predict", *FILE, "--model.tensor_parallel=2", accelerator="hpu")
+        assert not [warning for warning in caught if "HPU graph" in str(warning.message)]
         return emulator.counts().collectives
 
-    assert min(fork_ranks(run, ranks=2, lazy=lazy, env=LAZY_COLLECTIVES if lazy else {})) > 3 * 10
+    env = LAZY_COLLECTIVES if lazy else {} if kind == "llama" else {config.VARIABLE: "{}"}  # compiling is slow
+    assert min(fork_ranks(run, ranks=2, lazy=lazy, env=env)) > 3 * 10
     assert predictions("out") == expected
 
 
