@@ -100,10 +100,12 @@ def _generation(device: str) -> Result:
     module.pipeline = _pipeline(device)
     for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
         torch.nn.Module.to(part, device, dtype)
+    if device == "cuda":  # as Diffusers' guide to GPUs advises
+        pipeline.unet.to(memory_format=torch.channels_last)
 
     def ours() -> Timed:
         seed_everything(0, verbose=False)
-        watch, data = Stopwatch(device), StableDiffusionDataModule(prompt=PROMPTS, batch_size=BATCH)
+        watch, data = Stopwatch(device), StableDiffusionDataModule(prompts=PROMPTS, batch_size=BATCH)
         batches: Any = _trainer(device, "bf16-true", callbacks=watch).predict(module, data)
         return Timed([result["image"] for batch in batches for result in batch.values()], watch.seconds)
 

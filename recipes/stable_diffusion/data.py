@@ -26,7 +26,8 @@ class StableDiffusionDataModule(TextDataModule):
     `train_file`, `validation_file` and `test_file` are folders of images, or tables that list images.
 
     Args:
-        prompt: What `predict` draws, in place of a file: one text or a list.
+        prompt: What `predict` draws, in place of a file.
+        prompts: A list of them, which follow `prompt`.
         prompt_column: The column of `predict_file` to read, if it has columns.
         negative_prompt_column: A column of negative prompts. An empty cell stands for `model.negative_prompt`.
         images_per_prompt: Each has a seed of its own.
@@ -44,7 +45,8 @@ class StableDiffusionDataModule(TextDataModule):
     def __init__(
         self,
         *,
-        prompt: list[str] | str | None = None,
+        prompt: str | None = None,
+        prompts: list[str] | None = None,
         prompt_column: str = "prompt",
         negative_prompt_column: str | None = None,
         images_per_prompt: int = 1,
@@ -66,15 +68,15 @@ class StableDiffusionDataModule(TextDataModule):
             raise RecipeError(
                 "`--data.cache_latents` keeps one view of each image. Drop it, or the random crop and flip."
             )
-        if prompt is not None and self._files["predict"]:
-            raise RecipeError("Give `--data.prompt` or `--data.predict_file`, not both.")
+        self.prompts = ([] if prompt is None else [prompt]) + list(prompts or [])
+        if self.prompts and self._files["predict"]:
+            raise RecipeError("Give prompts on the command line or in `--data.predict_file`, not in both.")
         if self.tokenizer_name_or_path:
             raise RecipeError(
                 "A pipeline's tokenizers belong to its text encoders. Drop `--data.tokenizer_name_or_path`."
             )
-        self.prompts = [prompt] if isinstance(prompt, str) else prompt
-        if self.prompts is not None and not (self.prompts and all(map(str.strip, self.prompts))):
-            raise RecipeError("`--data.prompt` is empty. Say what to draw.")
+        if isinstance(prompts, str) or prompts == [] or not all(map(str.strip, self.prompts)):
+            raise RecipeError("`--data.prompt` is a text and `--data.prompts` a list of texts, and none may be empty.")
         self.prompt_column, self.negative_prompt_column = prompt_column, negative_prompt_column
         self.images_per_prompt = images_per_prompt
         self.cache_latents, self.cache_text, self.cache_dir = cache_latents, cache_text, cache_dir

@@ -22,8 +22,8 @@ _SHOWN = 12
 
 def read_digits(images: Sequence[Image.Image]) -> tuple[list[int], float]:
     """What a classifier of the real digits sees in these, and its accuracy on the fifth of those that it never saw."""
-    real, values = digits.images()
-    features, values, is_unseen = _features(real), np.array(values), np.arange(len(real)) % 5 == 0
+    real, labels = digits.images()
+    features, values, is_unseen = _features(real), np.array(labels), np.arange(len(real)) % 5 == 0
     classifier = SVC().fit(features[~is_unseen], values[~is_unseen])
     return classifier.predict(_features(images)).tolist(), classifier.score(features[is_unseen], values[is_unseen])
 

@@ -155,7 +155,8 @@ def _open_digit(reference: str) -> Image.Image:
 
 def checked(source: ImageSource, layout: Layout, notes: Counter[str]) -> Iterator[dict[str, str]]:
     """The source's rows, each image decoded once. Faults are named together, so that one pass mends them all."""
-    broken, uncaptioned, is_empty = [], [], True
+    broken: list[str] = []
+    uncaptioned, is_empty = [], True
     with ThreadPoolExecutor() as pool:
         for records in chunks(_captioned(source.read(notes), layout, notes), 256):
             broken += filter(None, pool.map(partial(_fault, source), (image for image, _ in records)))

@@ -36,7 +36,7 @@ def schedulers(own):
 def draw(trainer, model, prompts=PROMPTS, data=None, **options):
     seed_everything(SEED, verbose=False)
     module = StableDiffusionModule(str(model), num_inference_steps=STEPS, **options)
-    batches = trainer.predict(module, datamodule=StableDiffusionDataModule(prompt=prompts, batch_size=2, **data or {}))
+    batches = trainer.predict(module, datamodule=StableDiffusionDataModule(prompts=prompts, batch_size=2, **data or {}))
     return [result for batch in batches for result in batch.values()]
 
 
@@ -82,7 +82,7 @@ def test_more_steps_compile_nothing_more(saved):
 
 
 @pytest.mark.hpu(lazy=True)
-@pytest.mark.parametrize(("family", "precision"), [("sdxl", "bf16-mixed"), ("sd3", "bf16-true")])
+@pytest.mark.parametrize(("family", "precision"), [("sdxl", "bf16-mixed"), ("sd3", "bf16-true"), ("sd", "16-mixed")])
 def test_16_bits_draw_nearly_the_same(saved, family, precision):
     results = draw(on_card({"use_hpu_graphs": True}, precision=precision), saved(family), guidance_scale=2)
     assert_drawn_as_by(tiny(family), results, tolerance=20, guidance_scale=2)
@@ -157,12 +157,13 @@ def test_a_file_of_prompts_gives_the_same_files_on_any_number_of_cards(saved):
     assert "seconds_per_image" not in json.loads(Path("one/metrics.json").read_text())  # it ended within the warm-up
 
 
-@pytest.mark.parametrize("prompt", ["007", "a cat: red", "[a] cat, {blue}", "true", "a cat # red"])
+@pytest.mark.parametrize("prompt", ["007", "a cat: red", "[a] cat, {blue}", "[cat]", "a cat # red"])
 def test_a_prompt_on_the_command_line_stays_text(saved, prompt):
     words = ["--model.model_name_or_path", saved("sd"), "--model.num_inference_steps=2", "--data.batch_size=1"]
-    command("predict", *words, "--data.prompt", prompt, "--model.negative_prompt", prompt, "--output_dir=out")
-    text = Image.open("out/images/000000.png").text
-    assert (text["prompt"], text["negative_prompt"]) == (prompt, prompt)
+    words += ["--data.prompt", prompt, "--data.prompts", json.dumps([prompt]), "--model.negative_prompt", prompt]
+    command("predict", *words, "--output_dir=out")
+    texts = [Image.open(path).text for path in Path("out/images").iterdir()]
+    assert [(text["prompt"], text["negative_prompt"]) for text in texts] == [(prompt, prompt)] * 2
 
 
 class Interrupt(Callback):
