@@ -69,7 +69,7 @@ def _kernel(name: str) -> Callable[..., Any]:
                 raise RuntimeError(f"Collectives cannot be captured in an HPU graph without {_LAZY_COLLECTIVES}=true.")
             return Capture.record(lambda: collective(*args))
         arguments = dict(zip(names, args, strict=False))
-        if name in _REDUCTIONS and arguments["reduce_op"].op() not in _REDUCE_OPS:
+        if name in _REDUCTIONS and core.reduction(arguments["reduce_op"]) not in _REDUCE_OPS:
             raise RuntimeError("Unsupported ReduceOp for HCCL process group: it has SUM, MIN, MAX and PRODUCT.")
         core.flush()
         if name in _FLAT:

@@ -31,7 +31,7 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
 def _fused_sdp_choice(*args: Any, **options: Any) -> int:
     """ATen calls this kernel directly, also with the fake tensors of a trace, which have no memory."""
     if is_fake(args[0]):
-        return int(SDPBackend.MATH)
+        return int(SDPBackend.MATH.value)
     with torch._C._DisableTorchDispatch():  # the inside of a kernel is hidden from dispatch modes
         return int(torch.ops.aten._fused_sdp_choice(*map(_host_alias, args), **options))
 

@@ -16,6 +16,8 @@
 #include <pthread.h>
 #include <torch/library.h>
 
+#include <torch/csrc/distributed/c10d/Types.hpp>
+
 #include "kernels.h"
 
 namespace emulator {
@@ -186,6 +188,8 @@ TORCH_LIBRARY(hpu_emulator, library) {
   library.def("capture_end", capture_end);
   library.def("replay", [](int64_t id) { staged_uploads.finish(), replay(id); });
   library.def("destroy_graph", destroy_graph);
+  // Older versions of torch give Python no way to look into a collective's reduction.
+  library.def("reduction", [](const c10::intrusive_ptr<c10d::ReduceOp>& op) { return static_cast<int64_t>(op->op_); });
   library.def("on_host(Tensor card) -> Tensor", torch::dispatch(c10::DispatchKey::HPU, on_host));
 }
 
