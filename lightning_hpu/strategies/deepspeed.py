@@ -1,26 +1,23 @@
 """DeepSpeed's ZeRO on Gaudi, through DeepSpeed's own HPU back end."""
 
-import importlib.util
 import os
-import sys
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.fabric.strategies.deepspeed import _format_precision_config
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.types import _PATH
-from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
-from lightning.pytorch.strategies.strategy import _ForwardRedirection
+from lightning.pytorch.strategies import DeepSpeedStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from typing_extensions import override
 
-from lightning_hpu import bridge, optim
+from lightning_hpu import optim
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.strategies import deepspeed_config, deepspeed_weights
+from lightning_hpu.strategies.deepspeed_base import DeepSpeedWithoutCUDA
 from lightning_hpu.strategies.sharded import ShardedStrategy
 from lightning_hpu.strategies.sharded_precision import HPUDeepSpeedPrecisionPlugin
 from lightning_hpu.strategies.shards import is_zero_partitioned
@@ -36,17 +33,7 @@ _NAMED: dict[str, dict[str, Any]] = {
 _FOR_INFERENCE = ("tensor_parallel", "dtype", "replace_with_kernel_inject", "enable_cuda_graph", "injection_policy")
 
 
-class _DeepSpeedWithoutCUDA(DeepSpeedStrategy):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        _import_deepspeed_for_hpu()
-        super().__init__(*args, **kwargs)
-
-    @override
-    def setup_environment(self) -> None:
-        DDPStrategy.setup_environment(self)
-
-
-class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
+class HPUDeepSpeedStrategy(ShardedStrategy, DeepSpeedWithoutCUDA):
     """ZeRO stages 1 to 3 on Gaudi. It takes `gaudi_config` and the arguments of `DeepSpeedStrategy`."""
 
     strategy_name = "hpu_deepspeed"
@@ -62,7 +49,6 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
         if "nvme" in (self.remote_device, self._offload("optimizer"), self._offload("param")):
             raise MisconfigurationException('DeepSpeed has no NVMe offload on Gaudi. Offload to "cpu" instead.')
-        self._forward_redirection = _ThroughEngine()
         self._trained: Any = None  # the last engine with an optimizer, which writes the checkpoints
 
     @property
@@ -103,12 +89,6 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
     def setup_distributed(self) -> None:
         super().setup_distributed()
         self._init_deepspeed_distributed()
-
-    @contextmanager
-    @override
-    def model_sharded_context(self) -> Iterator[None]:
-        with super().model_sharded_context(), _telling_transformers(self.config):
-            yield
 
     @override
     def setup_optimizers(self, trainer: Any) -> None:
@@ -152,16 +132,6 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
         if self.zero_stage_3:
             config = {key: value for key, value in self.config.items() if key not in ("optimizer", "scheduler")}
             self.model = deepspeed.initialize(Namespace(device_rank=0), model, config=config)[0]
-
-    @property
-    @override
-    def handles_gradient_accumulation(self) -> bool:
-        """Lightning counts the batches. The engine's count would run on across epochs, and restart on resuming."""
-        return False
-
-    @override
-    def block_backward_sync(self) -> Any:
-        return nullcontext()  # the stage decides when gradients are reduced
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -232,49 +202,3 @@ class HPUDeepSpeedStrategy(ShardedStrategy, _DeepSpeedWithoutCUDA):
         super().register_strategies(strategy_registry)
         for name, options in _NAMED.items():
             strategy_registry.register(f"hpu_deepspeed_{name}", cls, description=cls.__doc__, override=True, **options)
-
-
-class _ThroughEngine(_ForwardRedirection):
-    """Keeps what evaluation steps return from stage 3, which searches it and fails on numbers, texts and int keys."""
-
-    @override
-    def __call__(self, engine: Any, module: Any, step: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if step == "training_step":
-            return super().__call__(engine, module, step, *args, **kwargs)
-        stock, outputs = module.forward, []
-
-        def run_step() -> None:
-            module.forward = stock
-            outputs.append(getattr(module, step)(*args, **kwargs))
-
-        module.forward = run_step
-        engine()
-        return outputs[0]
-
-
-def _import_deepspeed_for_hpu() -> None:
-    if not importlib.util.find_spec("deepspeed"):
-        raise MisconfigurationException("DeepSpeed is not installed: `pip install 'lightning-hpu[deepspeed]'`.")
-    bridge.load()  # DeepSpeed chooses its device when it is imported
-    from deepspeed.accelerator import get_accelerator
-
-    if (device := get_accelerator().device_name()) != "hpu":
-        raise MisconfigurationException(
-            f"DeepSpeed has chosen the {device} device, not the HPU. Unset DS_ACCELERATOR and, if you emulate, start"
-            " that before anything imports deepspeed: `lightning-hpu run --emulate` does."
-        )
-
-
-@contextmanager
-def _telling_transformers(config: dict[str, Any]) -> Iterator[None]:
-    """`from_pretrained` fills partitioned parameters only while such an object is alive."""
-    if "transformers" not in sys.modules or config.get("zero_optimization", {}).get("stage") != 3:
-        yield
-        return
-    from transformers.integrations.deepspeed import HfDeepSpeedConfig
-
-    notice = HfDeepSpeedConfig(config)
-    try:
-        yield
-    finally:
-        del notice

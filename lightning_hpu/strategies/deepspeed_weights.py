@@ -31,7 +31,7 @@ def load(module: nn.Module, weights: Mapping[str, Any], strict: bool) -> None:
     """As `load_state_dict`, but a partitioned parameter is gathered, filled and partitioned again, one at a time."""
     import deepspeed
 
-    own = module.state_dict(keep_vars=True)
+    own: Any = module.state_dict(keep_vars=True)
     rest = {}
     for name, saved in weights.items():
         if not is_zero_partitioned(parameter := own.get(name)):

@@ -44,7 +44,8 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
         fully_shard(unit, ignored_params=whole, **options)
     _put_on_card(root)
     owners = [part for part in module.modules() if _own(part)]
-    fully_shard(root, ignored_params=whole, **(options | {"reshard_after_forward": False}))
+    options["reshard_after_forward"] = False
+    fully_shard(root, ignored_params=whole, **options)
 
     for part in root.modules():
         if isinstance(part, FSDPModule):
@@ -61,15 +62,15 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     return root
 
 
-def matching(module: nn.Module, policy: Policy) -> list[nn.Module]:
+def matching(module: nn.Module, policy: Policy | type[nn.Module]) -> list[nn.Module]:
     """The parts that a policy names, inner ones first."""
-    policy = [policy] if isinstance(policy, type) else policy
-    policy = policy if callable(policy) else ModuleWrapPolicy(policy)
+    classes = [policy] if isinstance(policy, type) else policy
+    names = ModuleWrapPolicy(classes) if isinstance(classes, set | list | tuple) else classes
     found: dict[nn.Module, None] = {}
 
     def unclaimed_size(part: nn.Module) -> int:
         size = sum(map(unclaimed_size, part.children())) + sum(p.numel() for p in part.parameters(recurse=False))
-        if part is not module and _is_called(part) and policy(module=part, recurse=False, nonwrapped_numel=size):
+        if part is not module and _is_called(part) and names(module=part, recurse=False, nonwrapped_numel=size):
             found[part] = None
             return 0
         return size

@@ -21,12 +21,12 @@ class HPUDeepSpeedPrecisionPlugin(DeepSpeedPrecision):
     """DeepSpeed does not autocast: in 16 bits the whole model is cast, and the optimizer keeps a float32 copy."""
 
     def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
-        super().__init__(HPUPrecisionPlugin(precision, device).precision)
+        super().__init__(HPUPrecisionPlugin(precision, device).precision)  # type: ignore[arg-type]
 
     convert_modules = HPUPrecisionPlugin.convert_modules
 
     @override
-    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         # Lightning has divided the loss by the number of accumulated batches already.
         super().backward(tensor, model, optimizer, *args, scale_wrt_gas=False, **kwargs)
 
