@@ -1,20 +1,15 @@
 """The command line of the recipes."""
 
-import argparse
-import inspect
 import os
-import pickle
 import signal
 import sys
 import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar, TQDMProgressBar
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
@@ -22,65 +17,38 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_hpu import GaudiConfig, HPUCheckpointIO, bridge, config
-from lightning_hpu.command import settings
 from lightning_hpu.strategies.sharded import ShardedStrategy
 
 from . import checkpoints, outputs
 from .errors import RecipeError
+from .options import RecipeOptions, read_checkpoint, restart_with_gaudi_settings
 from .predictions import PredictionWriter
-from .presets import Preset, read_presets
 from .report import Report, table
 
 _EPOCHS = 3
-_TRAINER_DEFAULTS = {
-    "gradient_clip_val": 1.0,
-    "log_every_n_steps": 10,
-    "num_sanity_val_steps": -1,
-    "enable_model_summary": False,
-}
-_GAUDI_HELP = "Also: --emulate N, --lazy, --eager and --gaudi-config F, as for `lightning-hpu run`."
 _ONE_RUN_ONLY = ("resume", "overwrite", "ckpt_path", "output_dir", "config")
 
 
-class RecipeCLI(LightningCLI):
+class RecipeCLI(RecipeOptions):
     """LightningCLI with presets, a run folder, resuming and a report.
 
     A subclass may override `report`, `switches` and `predict_callbacks`. The module needs `export(folder)`.
     """
 
     folder: outputs.RunFolder
-    preset: Preset | None = None
-
-    def __init__(
-        self, model_class: type[LightningModule], data_class: type[LightningDataModule], **kwargs: Any
-    ) -> None:
-        homes = (Path(inspect.getfile(base)).parent for base in model_class.__mro__)
-        home = next(folder for folder in homes if (folder / "presets.yaml").exists())
-        self.recipe, self.presets = home.name, read_presets(home / "presets.yaml")
-        self._words = list(sys.argv[1:] if kwargs.get("args") is None else kwargs["args"])
-        super().__init__(
-            model_class,
-            data_class,
-            trainer_defaults=_TRAINER_DEFAULTS,
-            seed_everything_default=42,
-            save_config_callback=None,
-            auto_configure_optimizers=False,
-            parser_kwargs={name: {"epilog": _GAUDI_HELP} for name in self.subcommands()},
-            **kwargs,
-        )
 
     @classmethod
     def main(cls, model_class: type[LightningModule], data_class: type[LightningDataModule]) -> None:
         """Run as a program: with the Gaudi settings, and with mistakes as messages."""
         warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's, about its own use of torch
         try:
-            _restart_with_gaudi_settings()
+            restart_with_gaudi_settings()
             cls(model_class, data_class)
         except (RecipeError, MisconfigurationException, OSError) as error:
             sys.exit(f"error: {error}")
         except SIGTERMException:
             rank_zero_info("Stopped by SIGTERM. To go on, run again with this run's `--output_dir` and `--resume`.")
-            sys.exit(0 if rank_zero_only.rank else 128 + signal.SIGTERM)
+            sys.exit(0 if getattr(rank_zero_only, "rank", 0) else 128 + signal.SIGTERM)
 
     def report(self) -> Report:
         return Report(warmup_steps=5 if self.subcommand == "fit" else 2)
@@ -91,50 +59,6 @@ class RecipeCLI(LightningCLI):
 
     def predict_callbacks(self) -> list[Callback]:
         return [PredictionWriter(self.folder.path / "predictions.jsonl", resume=self.folder.resume)]
-
-    @property
-    def options(self) -> Any:
-        return self.config[self.config["subcommand"]]
-
-    # Options
-
-    @override
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Only the one that is asked for, since each parser takes a while to build."""
-        every = LightningCLI.subcommands()
-        return {name: every[name] for name in self._words[:1] if name in every} or every
-
-    @override
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        presets = " ".join(f"{name}: {preset.about}" for name, preset in self.presets.items()).replace("%", "%%")
-        parser.add_argument("--preset", choices=[*self.presets, None], help=f"Named defaults. {presets}")
-        parser.add_argument("--output_dir", type=str | None, help=f"By default, a new runs/{self.recipe}-N.")
-        parser.add_argument("--resume", action="store_true", help="Go on with the run in --output_dir, if it has one.")
-        parser.add_argument("--overwrite", action="store_true", help="Replace an earlier run's results.")
-        parser.add_argument("--save_every_n_steps", type=int, default=500, help="Optimizer steps between checkpoints.")
-
-    @override
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        """The preset, a checkpoint and a resumed run give defaults, in that order. The command line comes last."""
-        given = self._words
-        self.config = parser.parse_args([word for word in given if not word.startswith("--print_config")])
-        command, options = self.config["subcommand"], self.options
-        subparser = self._parser(command)
-        if options.preset:
-            subparser.set_defaults(self.presets[options.preset].options)
-        subparser.set_defaults(_saved_options(_read_checkpoint(options.ckpt_path)))
-        if options.resume and not options.output_dir:
-            raise RecipeError("`--resume` needs the `--output_dir` of the run to go on with.")
-        if options.resume and (saved := outputs.config_path(Path(options.output_dir), command)).exists():
-            at = given.index(command) + 1
-            given = [*given[:at], f"--config={saved}", *given[at:]]
-        self.config = parser.parse_args(given)
-        self.preset = self.presets.get(self.options.preset)
-
-    def _parse_ckpt_path(self) -> None:
-        """Lightning would let the checkpoint's options overrule the command line."""
-
-    # The run
 
     @override
     def before_instantiate_classes(self) -> None:
@@ -207,33 +131,6 @@ class RecipeCLI(LightningCLI):
         """Before other ranks start and the model loads, so that a bad file is named at once, and only once."""
         self.trainer.strategy.connect(self.model)
         self.datamodule.trainer = self.trainer
-        if state := _read_checkpoint(self.options.ckpt_path).get(type(self.datamodule).__qualname__):
+        if state := read_checkpoint(self.options.ckpt_path).get(type(self.datamodule).__qualname__):
             self.datamodule.load_state_dict(state)
         self.datamodule.setup(stage)
-
-
-def _read_checkpoint(path: str | None) -> dict[str, Any]:
-    """Empty for a sharded one, which is a folder that only its strategy reads."""
-    if not (path and Path(path).is_file()):
-        return {}
-    try:
-        return dict(torch.serialization.load(path, "cpu", weights_only=True, mmap=True))
-    except (RuntimeError, pickle.UnpicklingError):
-        raise RecipeError(
-            f"{path} is not a recipe's checkpoint. Give a Hugging Face model as `--model.model_name_or_path`."
-        ) from None
-
-
-def _saved_options(saved: dict[str, Any]) -> dict[str, Any]:
-    parts = {"model": saved.get("hyper_parameters", {}), "data": saved.get("datamodule_hyper_parameters", {})}
-    return {f"{part}.{name}": value for part in parts for name, value in parts[part].items() if name[0] != "_"}
-
-
-def _restart_with_gaudi_settings() -> None:
-    """The bridge may have loaded with torch, so its settings need a new process."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    settings.add_arguments(parser)
-    given, rest = parser.parse_known_args()
-    if any(vars(given).values()):
-        program = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
-        os.execve(sys.executable, [sys.executable, *program, *rest], settings.environment(given))

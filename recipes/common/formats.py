@@ -51,14 +51,14 @@ class _Lines(io.TextIOWrapper):
 
     number = 0
 
-    def __next__(self) -> str:
+    def __next__(self) -> str:  # type: ignore[override]
         if not (line := self.readline(RECORD_LIMIT + 1)):
             raise StopIteration
         self.number += 1
         if len(line) > RECORD_LIMIT:
             raise RecipeError(f"line {self.number} {TOO_LONG}")
         if "\0" in line:
-            raise UnicodeError(f"line {self.number} has NUL characters")
+            raise UnicodeError(f"line {self.number} has NUL characters, as UTF-16 and damaged files do")
         return line
 
 
@@ -171,7 +171,8 @@ def _json_objects(text: str, line: int | None, columns: Columns) -> Rows:
     try:
         value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
     except json.JSONDecodeError as error:
-        raise RecipeError(f"line {line or error.lineno} is not valid JSON: {error.msg}. Mend the line.") from None
+        remedy = "Mend it" + (", or pass `--data.file_format json` if one value spans the file" if line == 1 else "")
+        raise RecipeError(f"line {line or error.lineno} is not valid JSON: {error.msg}. {remedy}.") from None
     if isinstance(value, dict) and not set(map(_plain, value)) & set(map(_plain, columns.values())):
         lists = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
         value = lists[0] if len(lists) == 1 else value  # {"version": 1, "data": [...]}

@@ -147,7 +147,7 @@ class RecipeModule(LightningModule):
             self._random_states = None
         # After an epoch's last batch Lightning resumes the next one as if within it, and never counts it as begun.
         # A checkpoint of that epoch would then start it again.
-        loop = self.trainer.fit_loop
+        loop: Any = self.trainer.fit_loop
         if loop.restarted_mid_epoch and loop.epoch_progress.total.ready == loop.epoch_progress.total.processed:
             loop.reset_restart_stage()
 

@@ -31,12 +31,12 @@ def from_files(paths: str | Sequence[str], columns: Columns, options: FileOption
             yield from read_file(path, columns, options, notes)
 
     name = paths if isinstance(paths, str) else ", ".join(paths)
-    return Source(name, [list(map(_identity, files)), columns, astuple(options)], read)
+    return Source(name, [list(map(file_identity, files)), columns, astuple(options)], read)
 
 
 def from_hub(names: Sequence[str], split: str, columns: Columns, options: FileOptions, stream: bool) -> Source | None:
     """The split of those data sets that have it, joined."""
-    parts = {name: splits[split] for name in names if split in (splits := _load(name, stream))}
+    parts = {name: splits[split] for name in names if split in (splits := load_splits(name, stream))}
     if not parts:
         return None
 
@@ -45,7 +45,7 @@ def from_hub(names: Sequence[str], split: str, columns: Columns, options: FileOp
             yield from read_dataset(name, rows, columns, options, notes)
 
     files = [Path(file["filename"]) for rows in parts.values() for file in getattr(rows, "cache_files", ())]
-    key = [list(parts), split, list(map(_identity, files)), columns, options.skip_empty]
+    key = [list(parts), split, list(map(file_identity, files)), columns, options.skip_empty]
     return Source(f"{', '.join(parts)} ({split})", key, read)
 
 
@@ -53,7 +53,7 @@ def from_example(split: str, records: Callable[[], Iterable[Record]]) -> Source:
     return Source("the embedded example", [split, sys.version], lambda _: records())
 
 
-def _load(name: str, stream: bool) -> Any:
+def load_splits(name: str, stream: bool) -> Any:
     path, _, configuration = name.partition(":")
     try:
         return datasets.load_dataset(path, configuration or None, streaming=stream)
@@ -64,6 +64,6 @@ def _load(name: str, stream: bool) -> Any:
         ) from None
 
 
-def _identity(path: Path) -> list[Any]:
+def file_identity(path: Path) -> list[Any]:
     status = path.stat()
     return [path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

@@ -43,5 +43,5 @@ class StableDiffusionCLI(RecipeCLI):
         """`fit` with neither a model nor data is the example, and gets the settings with which that learns."""
         super().parse_arguments(parser, args)
         if self.config["subcommand"] == "fit" and not any(self.options[name] for name in _NOT_THE_EXAMPLE):
-            self._words.append("--preset=digits")
+            self.words.append("--preset=digits")
             super().parse_arguments(parser, args)

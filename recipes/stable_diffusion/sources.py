@@ -62,7 +62,7 @@ def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
         counts.update(notes)
         return list(records)
 
-    stamps = [sources._identity(Path(image)) for image, _ in records if os.path.exists(image)]
+    stamps = [sources.file_identity(Path(image)) for image, _ in records if os.path.exists(image)]
     return ImageSource(", ".join(paths), [records, stamps, astuple(layout)], read, _open_file)
 
 
@@ -109,7 +109,7 @@ def _open_file(reference: str) -> Image.Image:
 def from_hub(names: Sequence[str], split: str, layout: Layout) -> ImageSource | None:
     column, parts = layout.image_column or "image", {}
     for name in names:
-        if (rows := sources._load(name, False).get(split)) is None:
+        if (rows := sources.load_splits(name, False).get(split)) is None:
             continue
         if not isinstance(rows.features.get(column), datasets.Image):
             raise RecipeError(
@@ -130,7 +130,7 @@ def from_hub(names: Sequence[str], split: str, layout: Layout) -> ImageSource | 
             yield from read_dataset(name, numbered, columns, options, notes)
 
     files = [Path(file["filename"]) for rows in parts.values() for file in rows.cache_files]
-    key = [list(parts), split, list(map(sources._identity, files)), astuple(layout)]
+    key = [list(parts), split, list(map(sources.file_identity, files)), astuple(layout)]
     return ImageSource(f"{', '.join(parts)} ({split})", key, read, partial(_open_row, parts, column)) if parts else None
 
 
