@@ -1,4 +1,3 @@
-import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,7 +17,11 @@ from .checks import check_job
 from .packing import pack
 
 _TEXTS_AT_ONCE = 128
-_EXAMPLE_PROMPTS, _EXAMPLE_WORDS = 8, 8
+_EXAMPLE_PROMPTS = (
+    "DeepSpeed is a machine learning framework",
+    "In Python, a generator is",
+    "The three primary colours are",
+)
 
 
 class LLMDataModule(TextDataModule):
@@ -61,10 +64,7 @@ class LLMDataModule(TextDataModule):
 
     @override
     def example(self, split: Split) -> Iterable[Record]:
-        if split == "predict":
-            paragraphs = itertools.islice(examples.paragraphs(), _EXAMPLE_PROMPTS)
-            return ((" ".join(text.split()[:_EXAMPLE_WORDS]),) for text in paragraphs)
-        return ((text,) for text in examples.paragraphs())
+        return ((text,) for text in (_EXAMPLE_PROMPTS if split == "predict" else examples.paragraphs()))
 
     @override
     def source(self, split: Split) -> Source | None:

@@ -23,6 +23,7 @@ from ..common.generation import (
     make_search,
     steps_between_checks,
 )
+from ..common.tensors import additive_mask
 from .architecture import context_length, require_supported, takes_positions
 
 # One prompt this short cannot keep a device busy, so several are read together where there is room.
@@ -78,7 +79,8 @@ class Generator:
         self._size = min(size, context_length(model.config) or size)
         if max_length > self._size:
             raise ValueError(f"`max_length` is {max_length}, beyond the model's context of {self._size} tokens.")
-        self._model, self._batch_size, self._seed, self._device = model, batch_size, seed, model.device
+        self._model, self._device, self._dtype = model, model.device, model.dtype
+        self._batch_size, self._seed = batch_size, seed
         self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
         self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
         self._cache = KeyValueCache(batch_size, self.settings.num_beams, self._size)
@@ -159,9 +161,12 @@ class Generator:
         token, position = self._search.last_tokens()
         # The model takes each token for the window's last, and the mask hides what lies beyond its real position.
         cache = self._cache.for_step(position, self._search.parents, window, seen=window - 1)
-        mask = (torch.arange(window, device=token.device) <= position).long()
-        positions = {"position_ids": position} if self._takes_positions else {}
-        self._search.logits.copy_(self._logits(token, cache, attention_mask=mask, **positions)[:, 0])
+        is_visible = torch.arange(window, device=token.device) <= position
+        if self._takes_positions:
+            inputs = {"attention_mask": additive_mask(is_visible[:, None, None], self._dtype), "position_ids": position}
+        else:
+            inputs = {"attention_mask": is_visible.long()}
+        self._search.logits.copy_(self._logits(token, cache, **inputs)[:, 0])
 
     def _logits(self, input_ids: Tensor, cache: DynamicCache, **inputs: Tensor) -> Tensor:
         logits: Tensor = self._model(input_ids, **{self._cache_argument: cache}, **inputs, use_cache=True).logits

@@ -20,6 +20,12 @@ DATA = "--data.train_file=train.jsonl", "--data.validation_file=train.jsonl", "-
 FIT = *DATA, "--model.learning_rate=1e-2", "--trainer.max_steps=3", "--trainer.num_sanity_val_steps=0"
 
 
+@pytest.fixture
+def saved():
+    tiny.write_texts("train.jsonl", "text", 30)
+    return tiny.save()[0]
+
+
 def documents(tokenizer, texts):
     return [torch.tensor([*tokenizer.encode(text), tiny.END]) for text in texts]
 
@@ -137,3 +143,12 @@ def test_warm_training_steps_neither_compile_nor_wait(kind, lazy):
     trainer(max_steps=8, callbacks=Read(), strategy=strategy).fit(LLMModule("tiny"), data)
     used = readings[-1] - readings[3]
     assert (used.compilations, used.host_syncs) == (0, 0)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize(("strategy", "precision"), [("deepspeed_stage_3", "16-mixed"), ("fsdp", "bf16-true")])
+def test_16_bits_leave_rotary_frequencies_whole(strategy, precision, saved):
+    module, data = LLMModule("tiny"), LLMDataModule(train_file="train.jsonl", max_length=32, batch_size=2)
+    (run := trainer(max_steps=2, strategy=strategy, precision=precision)).fit(module, data)
+    assert run.validate(module, data, verbose=False)[0]["val_loss"] < 10
+    assert torch.equal(module.model.model.rotary_emb.inv_freq.cpu(), saved.model.rotary_emb.inv_freq)
