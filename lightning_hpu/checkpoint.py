@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ class HPUCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: _PATH, storage_options: Any = None) -> None:
         if storage_options is not None:
             raise TypeError("HPUCheckpointIO takes no `storage_options`. Subclass it to use them.")
-        checkpoint = _to_cpu(checkpoint, {})
+        checkpoint = map_tensors(checkpoint, _to_cpu)
         filesystem, location = fsspec.url_to_fs(str(path))
         filesystem.makedirs(os.path.dirname(location), exist_ok=True)
         if isinstance(filesystem, LocalFileSystem):
@@ -57,19 +58,24 @@ def _replace_atomically(checkpoint: dict[str, Any], path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _to_cpu(value: Any, moved: dict[int, Tensor]) -> Any:
-    """A copy with plain CPU tensors. A tensor that appears twice stays one tensor."""
+def _to_cpu(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.detach().cpu().as_subclass(Tensor)
+
+
+def map_tensors(value: Any, convert: Callable[[Tensor], Any], converted: dict[int, Any] | None = None) -> Any:
+    """A copy of nested containers with each tensor converted. A tensor that appears twice stays one tensor."""
+    converted = {} if converted is None else converted
     if isinstance(value, Tensor):
-        if id(value) not in moved:
-            moved[id(value)] = value if value.is_meta else value.detach().cpu().as_subclass(Tensor)
-        return moved[id(value)]
+        if id(value) not in converted:
+            converted[id(value)] = convert(value)
+        return converted[id(value)]
     if isinstance(value, dict):
         mapping = copy.copy(value)  # keeps the `_metadata` of a state dict
         for key, item in value.items():
-            mapping[key] = _to_cpu(item, moved)
+            mapping[key] = map_tensors(item, convert, converted)
         return mapping
     if type(value) in (list, tuple):
-        return type(value)(_to_cpu(item, moved) for item in value)
+        return type(value)(map_tensors(item, convert, converted) for item in value)
     if isinstance(value, tuple) and hasattr(value, "_make"):
-        return value._make(_to_cpu(item, moved) for item in value)
+        return value._make(map_tensors(item, convert, converted) for item in value)
     return value

@@ -3,14 +3,11 @@
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
+from lightning_hpu.checkpoint import map_tensors
 from lightning_hpu.strategies.shards import gather_on_rank_zero
 
 
 def full_state_dict(trainer: Trainer, module: nn.Module) -> dict[str, Tensor]:
     """Call it on every rank. Rank 0 gets the weights on the CPU, with their ties; the others get nothing."""
     state = gather_on_rank_zero(module.state_dict(keep_vars=True))
-    if not trainer.is_global_zero:
-        return {}
-    moved = {id(tensor): tensor for tensor in state.values()}
-    moved = {key: tensor.detach().cpu() for key, tensor in moved.items()}
-    return {name: moved[id(tensor)] for name, tensor in state.items()}
+    return dict(map_tensors(state, lambda tensor: tensor.detach().cpu())) if trainer.is_global_zero else {}
