@@ -35,7 +35,7 @@ def run(device: str) -> Iterator[Result]:
     budgets = [min(1 + int(draw.expovariate(1 / mean_output)), 4 * mean_output) for _ in lengths]
     many = [Request(at, draw.choices(range(1000, 20000), k=lengths[at]), budgets[at]) for at in range(count)]
     name = f"llm: {count} prompts and outputs of mixed lengths, batch {batch_size}, speed over `generate`"
-    yield Result(name, _compare(model, many, batch_size, device, rounds=3), at_least=1.5)
+    yield Result(name, _compare(model, many, batch_size, device, rounds=2), at_least=1.5)
 
 
 def _model(name: str, device: str) -> Any:

@@ -13,7 +13,7 @@ from ..common.errors import RecipeError
 from ..common.predictions import PredictionWriter
 from ..common.report import Report
 
-_DECODING_SWITCHES = {"lazy": {"use_hpu_graphs": "inference"}, "eager": {"torch_compile": True}}
+_DECODING_SWITCHES: dict[str, Any] = {"lazy": {"use_hpu_graphs": "inference"}, "eager": {"torch_compile": True}}
 
 
 class LLMCLI(RecipeCLI):
@@ -80,10 +80,12 @@ class ContinuingWriter(PredictionWriter):
             rank_zero_info(f"{len(done):,} prompts are done already.")
 
     @override
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_predict_end(trainer, pl_module)
         if self.file is not None:
             self.path.with_suffix(".job").unlink()
+            if pl_module.datamodule.prompt is not None:
+                print(f"\n{json.loads(self.path.read_bytes())['prediction']}")
 
 
 def _fingerprint(module: Any) -> str:

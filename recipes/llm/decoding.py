@@ -26,7 +26,7 @@ from ..common.generation import (
 from ..common.tensors import additive_mask
 from .architecture import context_length, require_supported, takes_positions
 
-# One prompt this short cannot keep a device busy, so several are read together where there is room.
+# One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
 _SHORT_PROMPT, _READ_TOGETHER = 256, 4
 
 
@@ -90,6 +90,8 @@ class Generator:
             window: Step(partial(self._read_last_tokens, window), self._device, speed_up)
             for window in self._buckets.sizes
         }
+        self._read: list[Tensor] = []  # the logits, keys and values of the last prompts read
+        self._ready: dict[int, Request] = {}  # those that wait for a slot, by their row in that
         self._running: dict[int, _Running] = {}  # by slot
         self._unchecked_steps = 0
 
@@ -105,11 +107,13 @@ class Generator:
     def stream(self, requests: Iterable[Request], *, drain: bool = True) -> Iterator[tuple[int, list[int]]]:
         """Positions and new tokens as they end. Without `drain`, what is in progress waits for the next call."""
         waiting = deque(map(self._checked, requests))
-        while waiting or (drain and self._running):
+        while waiting or self._ready or (drain and self._running):
             if self._running:
                 self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
-            while waiting and len(self._running) < self._batch_size:
-                self._admit(waiting)
+            while (waiting or self._ready) and len(self._running) < self._batch_size:
+                if not self._ready:
+                    self._read_ahead(waiting)
+                self._admit()
             self._search.advance()
             for one in self._running.values():
                 one.steps += 1
@@ -128,15 +132,22 @@ class Generator:
             )
         return request
 
-    def _admit(self, waiting: deque[Request]) -> None:
-        free = [slot for slot in range(self._batch_size) if slot not in self._running]
+    def _read_ahead(self, waiting: deque[Request]) -> None:
         sizes = [self._buckets.fit(len(one.prompt)) for one in itertools.islice(waiting, _READ_TOGETHER)]
-        together = sizes == [sizes[0]] * _READ_TOGETHER and sizes[0] <= _SHORT_PROMPT and len(free) >= _READ_TOGETHER
-        admitted = {slot: waiting.popleft() for slot in free[: _READ_TOGETHER if together else 1]}
+        together = sizes == [sizes[0]] * _READ_TOGETHER and sizes[0] <= _SHORT_PROMPT
+        self._ready = {row: waiting.popleft() for row in range(_READ_TOGETHER if together else 1)}
+        prompts = [one.prompt for one in self._ready.values()]
+        input_ids, last = self._buckets.pad(prompts).long(), torch.tensor([len(prompt) - 1 for prompt in prompts])
+        self._read = self._prefill(input_ids.to(self._device), last.to(self._device))
+
+    def _admit(self) -> None:
+        """Move prompts that have been read into free slots: a whole group or one, since each count is a shape."""
+        free = [slot for slot in range(self._batch_size) if slot not in self._running]
+        rows = list(self._ready)[: _READ_TOGETHER if min(len(free), len(self._ready)) == _READ_TOGETHER else 1]
+        admitted = {slot: self._ready.pop(row) for slot, row in zip(free, rows, strict=False)}
         positions, prompts, budgets = zip(*admitted.values(), strict=True)
-        slots, last = torch.tensor(list(admitted)), torch.tensor([len(prompt) - 1 for prompt in prompts])
-        slots, input_ids, last = (part.to(self._device) for part in (slots, self._buckets.pad(prompts).long(), last))
-        logits, prefilled = self._prefill(input_ids, last)
+        slots, index = (torch.tensor(numbers).to(self._device) for numbers in (list(admitted), rows))
+        logits, *prefilled = (tensor.index_select(0, index) for tensor in self._read)
         self._cache.admit(slots, prefilled)
         self._search.admit(slots, prompts, budgets, [self._seed * 1_000_003 + at for at in positions], logits)
         self._running |= {slot: _Running(request) for slot, request in admitted.items()}
@@ -150,12 +161,12 @@ class Generator:
         requests = [self._running.pop(slot).request for slot in ended]
         return [(one.position, row[1:][len(one.prompt) : row[0]]) for one, row in zip(requests, rows, strict=True)]
 
-    def _read_prompts(self, input_ids: Tensor, last: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def _read_prompts(self, input_ids: Tensor, last: Tensor) -> list[Tensor]:
         # Padding is on the right, where no real token looks, so it needs no mask.
         cache = DynamicCache()
         mask = {} if self._takes_positions else {"attention_mask": torch.ones_like(input_ids)}
         logits = self._logits(input_ids, cache, logits_to_keep=last, **mask)  # [prompt, whose last position, token]
-        return logits.diagonal().T, keys_and_values(cache)
+        return [logits.diagonal().T, *keys_and_values(cache)]
 
     def _read_last_tokens(self, window: int) -> None:
         token, position = self._search.last_tokens()

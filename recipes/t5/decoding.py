@@ -116,7 +116,7 @@ class _Decoder:
         self._target.admit(slots, target)
         self._source.admit(slots, source)
         self._source_mask.view(len(slots), self.search.beams, -1).copy_(mask[:, 0])
-        return logits  # type: ignore[no-any-return]
+        return logits
 
     def _read_source(self, input_ids: Tensor, mask: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         target, source = DynamicCache(), DynamicCache()

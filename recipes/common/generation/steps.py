@@ -56,10 +56,10 @@ def cuda_graph(step: nn.Module) -> None:
             return step.forward(*inputs)
         if graph is None:
             graph = torch.cuda.CUDAGraph()
-            torch.clear_autocast_cache()  # type: ignore[attr-defined]  # casts of weights belong in the graph
+            torch.clear_autocast_cache()  # casts of weights belong in the graph
             with torch.cuda.graph(graph):
                 step.forward()
-            torch.clear_autocast_cache()  # type: ignore[attr-defined]
+            torch.clear_autocast_cache()
         return graph.replay()
 
     step._compiled_call_impl = call

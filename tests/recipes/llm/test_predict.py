@@ -44,9 +44,10 @@ def test_a_file_gives_the_text_of_generate_in_input_order():
 
 
 @pytest.mark.parametrize("prompt", ["007", "w1: w2", " w3 w4 "])
-def test_one_prompt_stays_text(prompt):
+def test_one_prompt_stays_text_and_its_continuation_is_printed(prompt, capsys):
     expected = tiny.records(*tiny.save(), [prompt], 4, eos_token_id=None)
     tiny.run("predict", f"--data.prompt={prompt}", "--model.max_new_tokens=4", "--model.ignore_eos=true")
+    assert f"\n{expected[0]['prediction']}\n" in capsys.readouterr().out
     assert predictions("out") == expected
 
 
@@ -58,15 +59,15 @@ def test_samples_do_not_depend_on_batch_size_rank_count_or_device():
 
 
 def test_an_interrupted_run_continues_with_what_is_left(monkeypatch):
-    expected, admit, started = prepare(count=9), decoding.Generator._admit, []
+    expected, read, started = prepare(count=9), decoding.Generator._read_ahead, []
 
-    def admit_until_killed(generator, waiting):
+    def read_until_killed(generator, waiting):
         started.append(waiting[0].position)
         if len(started) == 7:
             raise OSError("killed")
-        admit(generator, waiting)
+        read(generator, waiting)
 
-    monkeypatch.setattr(decoding.Generator, "_admit", admit_until_killed)
+    monkeypatch.setattr(decoding.Generator, "_read_ahead", read_until_killed)
     with pytest.raises(OSError, match="killed"):
         tiny.run("predict", *FILE)
     saved = {json.loads(line)[0] for line in Path("out/predictions.partial").read_text().splitlines()}
