@@ -30,6 +30,6 @@ def train_vocabulary(texts: Callable[[], Iterable[str]], size: int) -> list[str]
 def from_vocabulary(tokens: list[str]) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "vocab.txt").write_text("\n".join(tokens) + "\n", encoding="utf-8")
-        tokenizer = BertTokenizerFast.from_pretrained(folder)
+        tokenizer = BertTokenizerFast.from_pretrained(folder, do_lower_case=True)
     tokenizer.name_or_path = ""
     return tokenizer

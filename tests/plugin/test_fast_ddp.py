@@ -208,6 +208,7 @@ class TestOnCardsOnly:
         fit(model, strategy="hpu_ddp", accumulate_grad_batches=4, gradient_clip_val=0.1)
         assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2, accumulate=4, clip=0.1))
 
+    @pytest.mark.skipif(torch.__version__ < "2.10", reason="SyncBatchNorm of stock torch 2.9 refuses the hpu device")
     def test_sync_batchnorm_equals_the_joined_batch(self, fit):
         def make():
             return Regression(lambda: mlp(nn.BatchNorm1d(8)), lambda p: torch.optim.SGD(p, lr=0.1))

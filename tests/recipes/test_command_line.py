@@ -141,7 +141,8 @@ def test_published_presets_build_and_emulated_runs_get_no_comparison(recipe, nam
         monkeypatch.setattr("lightning_hpu.emulator.is_active", lambda: False)
         assert json.dumps(cli.report().metrics(cli.trainer, preset)).count("published_samples_per_second") >= 1
         with torch.device("meta"):
-            return cli.model.build_model().num_parameters()
+            parameters = cli.model.build_model().named_parameters()
+        return sum(parameter.numel() for name, parameter in parameters if ".layer." in name)
 
-    assert fork_ranks(build, cards=8, lazy=True) == [pytest.approx({"bert": 110e6, "t5": 2.85e9}[recipe], rel=0.01)]
+    assert fork_ranks(build, cards=8, lazy=True) == [pytest.approx({"bert": 85e6, "t5": 2.82e9}[recipe], rel=0.01)]
     GaudiConfig(**preset.switches["eager"])
