@@ -28,7 +28,7 @@ def context_length(config: Any) -> int | None:
     config = config.get_text_config()
     names = ["max_position_embeddings", "seq_length"]
     if set(_layer_types(config)) != {"full_attention"}:
-        names += ["sliding_window", "attention_chunk_size"]
+        names += ["sliding_window", "window_size", "attention_chunk_size"]
     return min((limit for name in names if (limit := getattr(config, name, None))), default=None)
 
 
