@@ -64,7 +64,7 @@ class _ThroughEngine(_ForwardRedirection):
 
 def _import_deepspeed_for_hpu() -> None:
     if not importlib.util.find_spec("deepspeed"):
-        raise MisconfigurationException("DeepSpeed is not installed: `pip install 'lightning-hpu[deepspeed]'`.")
+        raise MisconfigurationException("DeepSpeed is not installed: `pip install deepspeed`.")
     bridge.load()  # DeepSpeed chooses its device when it is imported
     from deepspeed.accelerator import get_accelerator
 

@@ -14,7 +14,7 @@ def add_adapters(model: Any, rank: int, alpha: float) -> Any:
         from peft import LoraConfig, get_peft_model
         from peft.utils.integrations import gather_params_ctx
     except ImportError as error:
-        raise RecipeError("`--model.lora_rank` needs PEFT: pip install 'lightning_hpu[llm]'.") from error
+        raise RecipeError("`--model.lora_rank` needs PEFT: pip install peft.") from error
     config = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=alpha, target_modules="all-linear")
     model = get_peft_model(model, config)
     # PEFT's own start, made again: under ZeRO-3 it has written to empty placeholders. On the host, any device agrees.

@@ -48,7 +48,7 @@ def _import_deepspeed() -> Any:
     try:
         import deepspeed
     except ImportError as error:
-        raise RecipeError("Tensor parallelism needs DeepSpeed: pip install 'lightning_hpu[deepspeed]'.") from error
+        raise RecipeError("Tensor parallelism needs DeepSpeed: pip install deepspeed.") from error
     # On the CPU it would build a shared-memory all-reduce, which crashes under launchers other than its own.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed

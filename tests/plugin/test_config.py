@@ -61,7 +61,8 @@ def test_lists_given_before_the_bridge_loads_apply():
     model, seen = Regression(), []
     for layer in model.net[:2]:
         layer.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
-    strategy = SingleHPUStrategy(gaudi_config=GaudiConfig(autocast_bf16_ops=["linear"], autocast_fp32_ops=["tanh"]))
+    lists = GaudiConfig(autocast_bf16_ops=["linear"], autocast_fp32_ops=["tanh", "mse_loss"])
+    strategy = SingleHPUStrategy(gaudi_config=lists)
     trainer(strategy=strategy, precision="bf16-mixed").fit(model, loader())
     assert seen[:2] == [torch.bfloat16, torch.float32]
 

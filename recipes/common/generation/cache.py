@@ -64,6 +64,9 @@ class _Layer(DynamicLayer):
     def get_seq_length(self, *args: Any) -> Any:
         return self._seen
 
+    def get_max_cache_shape(self) -> int:
+        return self._window
+
     def get_mask_sizes(self, *args: Any) -> tuple[int, int]:
         return self._window, 0
 
