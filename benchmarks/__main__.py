@@ -5,6 +5,7 @@ import importlib
 import pkgutil
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 _HERE = Path(__file__).parent
@@ -37,8 +38,10 @@ def _run(name: str, device: str) -> None:
 
     if device == "hpu" and emulator.is_active():
         sys.exit("Emulated time is no measure of a card. Unset LIGHTNING_HPU_EMULATE.")
-    for result in importlib.import_module(f"benchmarks.{name}").run(device):
-        print(result, flush=True)
+    table = sys.stdout
+    with redirect_stdout(sys.stderr):  # libraries print too
+        for result in importlib.import_module(f"benchmarks.{name}").run(device):
+            print(result, file=table, flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ class _Batches(BertDataModule):
         self.batches = list(itertools.islice(super().train_dataloader(), steps))
 
     def train_dataloader(self) -> Any:
-        return self.batches
+        return iter(self.batches)
 
 
 def run(device: str) -> Iterator[Result]:

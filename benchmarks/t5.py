@@ -35,7 +35,7 @@ class _Docstrings(T5DataModule):
 
 def run(device: str) -> Iterator[Result]:
     is_cpu = device == "cpu"
-    source, target, count, batch_size = (256, 48, 32, 4) if is_cpu else (1024, 128, 96, 4)
+    source, target, count, batch_size = (512, 128, 24, 4) if is_cpu else (1024, 128, 96, 4)
     data = _Docstrings(count, max_source_length=source, max_target_length=target, batch_size=batch_size)
     rows = [{"input_ids": row["source"], "labels": row["target"]} for row in data.samples("train")]
     torch.manual_seed(0)

@@ -31,6 +31,7 @@ class HPUStrategy(Strategy):
     """A mixin: it goes before one of Lightning's strategies in the list of bases."""
 
     _precision_class: Any = HPUPrecisionPlugin
+    _user_moves_batches = False
 
     def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
         self.gaudi_config = config.resolve(gaudi_config)
@@ -65,6 +66,8 @@ class HPUStrategy(Strategy):
         super().setup(trainer)
         loops.log_outside_autocast(trainer)
         switches, model = self.gaudi_config, trainer.lightning_module
+        owners = model, getattr(trainer, "datamodule", None)
+        self._user_moves_batches = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
         if switches.use_torch_autocast and self.precision_plugin.precision == "32-true":
             rank_zero_warn('The Gaudi config expects autocast, but this run is float32. Pass `precision="bf16-mixed"`.')
         if isinstance(self.precision_plugin, HPUPrecisionPlugin):
@@ -107,15 +110,10 @@ class HPUStrategy(Strategy):
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         # Lightning never waits for the copy, but the bridge may read the source long after the call has returned.
-        if not self._user_moves_batches():
+        if not self._user_moves_batches:
             target, non_blocking = device or self.root_device, self.gaudi_config.non_blocking_data_copy
             batch = apply_to_collection(batch, Tensor, Tensor.to, target, non_blocking=non_blocking, allow_frozen=True)
         return super().batch_to_device(batch, device, dataloader_idx)
-
-    def _user_moves_batches(self) -> bool:
-        model = self.lightning_module
-        owners = (model, model.trainer.datamodule) if model is not None and model._trainer else ()  # type: ignore[attr-defined]
-        return any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
 
     # Step boundaries. In lazy mode the card starts only at a boundary, and a graph that repeats is compiled once.
 

@@ -21,6 +21,8 @@ def log_outside_autocast(trainer: pl.Trainer) -> None:
 
 def _without_autocast(function: Any) -> Any:
     def wrapper(*args: Any) -> Any:
+        if not torch.is_autocast_enabled("hpu"):
+            return function(*args)
         with torch.autocast("hpu", enabled=False):
             return function(*args)
 

@@ -40,7 +40,10 @@ class BertModule(RecipeModule):
         if self.from_scratch:
             model = AutoModelForMaskedLM.from_config(config, trust_remote_code=self.trust_remote_code)
         else:
-            model = AutoModelForMaskedLM.from_pretrained(self.model_name_or_path, config=config, **self.loading)
+            try:
+                model = AutoModelForMaskedLM.from_pretrained(self.model_name_or_path, config=config, **self.loading)
+            except OSError as error:
+                raise RecipeError(f"{error} For random weights, pass `--model.from_scratch true`.") from error
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model

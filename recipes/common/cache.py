@@ -15,6 +15,8 @@ from filelock import FileLock
 
 from lightning_hpu import __version__
 
+from .errors import RecipeError
+
 Sample = dict[str, Any]
 _SAMPLES_AT_ONCE = 1000
 
@@ -37,12 +39,13 @@ def cached_folder(key: Any, fill: Callable[[Path], object]) -> Path:
 
 
 def cached_samples(key: Any, make: Callable[[Counter[str]], Iterable[Sample]]) -> tuple[Any, Counter[str]]:
-    """What `make(notes)` yields, at least one sample, as a memory-mapped `datasets.Dataset`; and its notes."""
+    """What `make(notes)` yields, as a memory-mapped `datasets.Dataset`; and its notes."""
 
     def fill(folder: Path) -> None:
         notes: Counter[str] = Counter()
         batches = map(pyarrow.RecordBatch.from_pylist, chunks(make(notes), _SAMPLES_AT_ONCE))
-        first = next(batches)
+        if (first := next(batches, None)) is None:
+            raise RecipeError("The tokenizer finds no token in the text. Check the data and the tokenizer.")
         with pyarrow.ipc.new_stream(str(folder / "samples.arrow"), first.schema) as writer:
             for batch in itertools.chain([first], batches):
                 writer.write_batch(batch)

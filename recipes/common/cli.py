@@ -46,6 +46,10 @@ class RecipeCLI(RecipeOptions):
             cls(model_class, data_class)
         except (RecipeError, MisconfigurationException, OSError) as error:
             sys.exit(f"error: {error}")
+        except ValueError as error:
+            if "trust_remote_code" not in str(error):
+                raise
+            sys.exit("error: the model comes with code of its own. To run it, pass `--model.trust_remote_code true`.")
         except SIGTERMException:
             rank_zero_info("Stopped by SIGTERM. To go on, run again with this run's `--output_dir` and `--resume`.")
             sys.exit(0 if getattr(rank_zero_only, "rank", 0) else 128 + signal.SIGTERM)

@@ -64,6 +64,18 @@ def test_a_bad_file_is_one_line_before_any_model_loads(monkeypatch):
     assert not Path("runs").exists()
 
 
+def test_a_models_own_code_runs_only_when_asked(bert, monkeypatch):
+    Path("tiny/own.py").write_text("open('ran', 'w')\nraise OSError('it ran')")
+    Path("tiny/config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    monkeypatch.setattr(sys, "argv", ["bert", "fit", *tiny.arguments("bert", "--data.train_file=train.jsonl")])
+    with pytest.raises(SystemExit, match=r"--model.trust_remote_code true"):
+        RecipeCLI.main(*tiny.CLASSES["bert"])
+    assert not Path("ran").exists()
+    with pytest.raises(OSError, match="it ran"):
+        fit("--model.trust_remote_code=true")
+
+
 def test_results_are_overwritten_only_when_asked(bert):
     fit()
     fit("--model.learning_rate=0")
