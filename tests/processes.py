@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 import lightning_hpu
 
@@ -35,6 +36,7 @@ def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
 
     def run(rank):
         gc.freeze()  # a collection would walk, and so copy, the whole heap of the parent
+        torch.set_num_threads(1)  # renews torch's thread pool now; threads that load weights would race to do it
         try:
             os.environ["PT_HPU_LAZY_MODE"] = str(int(lazy))
             if ranks > 1:

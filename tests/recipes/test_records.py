@@ -170,7 +170,7 @@ def test_memory_stays_flat_when_the_corpus_grows_tenfold():
     tiny.make_model("bert")
 
     def peak(lines):
-        Path("a.txt").write_text(lines * ("w1 " * 3 + " " * 150 + "w2\n"))
+        Path("a.txt").write_text(lines * ("w1 " * 3 + " " * 400 + "w2\n"))
         data = BertDataModule(train_file="a.txt", tokenizer_name_or_path="tiny", max_length=6, hold_out=0)
         assert data.tokenizer
         tracemalloc.start()
