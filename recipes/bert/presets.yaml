@@ -12,7 +12,7 @@ demo:
     trainer.devices: 2
     trainer.strategy: hpu_fast_ddp
     trainer.precision: bf16-mixed
-    trainer.max_steps: 1000
+    trainer.max_steps: 700
 
 bert-base-batch32:
   about: The published pre-training at batch 32 on 8 devices. The linear schedule and the Wikipedia dump are our choice.
