@@ -44,7 +44,7 @@ def _step(stock: type, with_hooks: bool) -> Timed:
         strategy.__class__ = type("OnCpu", (HPUStrategy, stock), {"setup_environment": stock.setup_environment})
         vars(strategy).update(gaudi_config=lightning_hpu.GaudiConfig(), _speed_up=None)
     with mock.patch("torch.distributed.all_reduce", lambda *_, **__: None):
-        trainer.fit(module, iter(torch.ones(70, 4, 8)))
+        trainer.fit(module, iter(torch.ones(200, 4, 8)))
     return Timed(module.net[0].weight, times.median(warmup=20))
 
 
@@ -53,7 +53,7 @@ def _python() -> list[Result]:
     lightning_hpu.emulate(1)
     results = []
     for name, stock in (("hpu_single", SingleDeviceStrategy), ("hpu_fast_ddp", FastDDPStrategy)):
-        ratios = compare(partial(_step, SingleDeviceStrategy, False), partial(_step, stock, True), rounds=51)
+        ratios = compare(partial(_step, SingleDeviceStrategy, False), partial(_step, stock, True), rounds=15)
         results.append(Result(f"trivial step with the Python of `{name}`, over a stock one", ratios, at_most=1.05))
     return results
 

@@ -90,8 +90,6 @@ class Generator:
             window: Step(partial(self._read_last_tokens, window), self._device, speed_up)
             for window in self._buckets.sizes
         }
-        # The CPU compiles nothing, so a lone prompt attends to just its own tokens, which spares the mask.
-        self._is_unpadded = self._device.type == "cpu" and batch_size == 1 and self._takes_positions and not speed_up
         self._read: list[Tensor] = []  # the logits, keys and values of the last prompts read
         self._ready: dict[int, Request] = {}  # those that wait for a slot, by their row in that
         self._running: dict[int, _Running] = {}  # by slot
@@ -111,8 +109,7 @@ class Generator:
         waiting = deque(map(self._checked, requests))
         while waiting or self._ready or (drain and self._running):
             if self._running:
-                longest = max(one.most_tokens for one in self._running.values())
-                self._read_last_tokens(longest) if self._is_unpadded else self._decode[self._buckets.fit(longest)]()
+                self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
             while (waiting or self._ready) and len(self._running) < self._batch_size:
                 if not self._ready:
                     self._read_ahead(waiting)
@@ -174,11 +171,9 @@ class Generator:
     def _read_last_tokens(self, window: int) -> None:
         token, position = self._search.last_tokens()
         # The model takes each token for the window's last, and the mask hides what lies beyond its real position.
-        cache = self._cache.for_step(position, self._search.parents, window, window - 1, masked=not self._is_unpadded)
+        cache = self._cache.for_step(position, self._search.parents, window, seen=window - 1)
         is_visible = torch.arange(window, device=token.device) <= position
-        if self._is_unpadded:
-            inputs = {"position_ids": position}
-        elif self._takes_positions:
+        if self._takes_positions:
             inputs = {"attention_mask": additive_mask(is_visible[:, None, None], self._dtype), "position_ids": position}
         else:
             inputs = {"attention_mask": is_visible.long()}

@@ -34,9 +34,7 @@ class KeyValueCache:
         for tensor, new in zip(self._tensors, prefilled, strict=True):
             fill_slots(_first(tensor, new.shape[2]), slots, new, self._beams)
 
-    def for_step(
-        self, position: Tensor, parents: Tensor | None, window: int, seen: Tensor | int, *, masked: bool = True
-    ) -> DynamicCache:
+    def for_step(self, position: Tensor, parents: Tensor | None, window: int, seen: Tensor | int) -> DynamicCache:
         """What the model is given to add one token per row, at `position` [rows, 1].
 
         It attends to the first `window` places, and takes `seen` for the number of earlier tokens.
@@ -47,15 +45,14 @@ class KeyValueCache:
                 used.copy_(used.index_select(0, parents))
         index, pairs = position[:, :, None, None], zip(self._tensors[::2], self._tensors[1::2], strict=True)
         cache = DynamicCache()
-        cache.layers = [_Layer(keys, values, index, window, seen, masked) for keys, values in pairs]
+        cache.layers = [_Layer(keys, values, index, window, seen) for keys, values in pairs]
         return cache
 
 
 class _Layer(DynamicLayer):
-    def __init__(
-        self, keys: Tensor, values: Tensor, index: Tensor, window: int, seen: Tensor | int, masked: bool
-    ) -> None:
-        self.is_compileable = masked  # or Transformers reads the mask back, to see whether it can do without
+    is_compileable = True  # or Transformers reads the mask back, to see whether it can do without
+
+    def __init__(self, keys: Tensor, values: Tensor, index: Tensor, window: int, seen: Tensor | int) -> None:
         self.keys, self.values, self.is_initialized = keys, values, True
         self._index, self._window, self._seen = index, window, seen
 
