@@ -104,7 +104,7 @@ class BlockStream:
     def __init__(
         self, read: Callable[[Counter[str]], Iterable[Sample]], seed: int, announce: Callable[..., None]
     ) -> None:
-        self.read, self._seed, self._announce = read, seed, announce
+        self.read, self._seed, self.announce = read, seed, announce
         self._epoch = 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -117,4 +117,4 @@ class BlockStream:
             notes["samples streamed"] += len(pool)
             for index, block in map(pool.__getitem__, random.permutation(len(pool))):
                 yield block["tokens"], [index, self._seed, self._epoch + 1]
-        self._announce(notes)
+        self.announce(notes)

@@ -137,8 +137,8 @@ class BertDataModule(TextDataModule):
     def prepare(self, source: Source, split: Split) -> Any:
         if not (self.streaming and split == "train"):
             return super().prepare(source, split)
-        self._announce_epoch = partial(self.announce, source)
-        return BlockStream(lambda notes: self.encode(source.read(notes), split, notes), self.seed, self._announce_epoch)
+        announce = partial(self.announce, source)
+        return BlockStream(lambda notes: self.encode(source.read(notes), split, notes), self.seed, announce)
 
     @override
     def divide(self, samples: Any) -> tuple[Any, Any]:
@@ -152,7 +152,7 @@ class BertDataModule(TextDataModule):
         def read(notes: Counter[str]) -> Iterator[Sample]:
             return (block for index, block in enumerate(samples.read(notes)) if index not in held_out)
 
-        return BlockStream(read, self.seed, self._announce_epoch), blocks or None
+        return BlockStream(read, self.seed, samples.announce), blocks or None
 
     @override
     def loader(self, samples: Any, split: Split) -> StaticLoader:

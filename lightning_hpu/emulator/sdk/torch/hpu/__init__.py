@@ -48,10 +48,6 @@ def is_autocast_hpu_enabled() -> bool:
     return torch.is_autocast_enabled("hpu")
 
 
-def setDeterministic(val: bool) -> None:  # noqa: N802
-    """Older versions of DeepSpeed call this. The host's kernels need no such switch."""
-
-
 def get_device_name(device: Device = None) -> str:
     _acquire(device)
     return "GAUDI2"
