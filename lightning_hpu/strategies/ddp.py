@@ -3,9 +3,11 @@
 from typing import Any
 
 from lightning.pytorch.overrides.distributed import _register_ddp_comm_hook
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
+from lightning_hpu import bridge
 from lightning_hpu.strategies.fast_ddp import FastDDPStrategy
 from lightning_hpu.strategies.parallel import HPUParallelBase
 
@@ -14,6 +16,11 @@ class HPUFastDDPStrategy(HPUParallelBase, FastDDPStrategy):
     """Fast DDP on Gaudi. It takes `gaudi_config` and the arguments of `FastDDPStrategy`."""
 
     strategy_name = "hpu_fast_ddp"
+
+    @override
+    def _can_overlap(self, model: nn.Module) -> bool:
+        """In lazy mode, each collective would cut the backward graph."""
+        return not bridge.is_lazy() and super()._can_overlap(model)
 
 
 class HPUDDPStrategy(HPUParallelBase):

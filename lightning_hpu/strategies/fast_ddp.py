@@ -12,6 +12,7 @@ from lightning.fabric.plugins.collectives.torch_collective import default_pg_tim
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.overrides.distributed import _sync_module_states
 from lightning.pytorch.plugins import CheckpointIO, Precision
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
@@ -29,6 +30,7 @@ class FastDDPStrategy(SupervisedStrategy):
         wire_dtype: The type in which gradients travel: `torch.float32`, or `torch.bfloat16` for half the bytes.
         broadcast_buffers: Give every rank the buffers of rank 0, as DDP does: the saved ones before each optimizer
             step, and all of them before validation and after training.
+        overlap: Average a large buffer in a few slices, each as soon as the backward pass has filled it.
     """
 
     strategy_name = "fast_ddp"
@@ -45,6 +47,7 @@ class FastDDPStrategy(SupervisedStrategy):
         timeout: timedelta | None = default_pg_timeout,
         wire_dtype: torch.dtype = torch.float32,
         broadcast_buffers: bool = True,
+        overlap: bool = True,
     ) -> None:
         if wire_dtype not in (torch.float32, torch.bfloat16):
             raise ValueError(f"`wire_dtype` is torch.float32 or torch.bfloat16, but got {wire_dtype!r}.")
@@ -58,7 +61,7 @@ class FastDDPStrategy(SupervisedStrategy):
             timeout=timeout,
         )
         self._gradients = GradientAverager(wire_dtype)
-        self._broadcast_buffers = broadcast_buffers
+        self._wire_dtype, self._broadcast_buffers, self._overlap = wire_dtype, broadcast_buffers, overlap
         self._saved_buffers: list[tuple[nn.Module, str]] = []
         self._is_accumulating = False
         self._has_stepped = False
@@ -67,12 +70,20 @@ class FastDDPStrategy(SupervisedStrategy):
     def configure_ddp(self) -> None:
         assert self.model is not None
         _sync_module_states(self.model)
+        whole = not (self._overlap and self._can_overlap(self.model))
+        self._gradients = GradientAverager(self._wire_dtype, whole=whole, forward_order=self.model.parameters())
         self._saved_buffers = [
             (module, name)
             for module in self.model.modules()
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set
         ]
+
+    def _can_overlap(self, model: nn.Module) -> bool:
+        # Ranks that use different parameters would start their slices between different collectives of the model's.
+        has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        may_edit_gradients = is_overridden("backward", self.lightning_module)
+        return not (has_collectives or may_edit_gradients)
 
     @override
     @contextmanager
@@ -90,10 +101,11 @@ class FastDDPStrategy(SupervisedStrategy):
         assert model is not None
         self.pre_backward(closure_loss)
         closure_loss = precision.pre_backward(closure_loss, model)
-        self._gradients.before_backward(self.optimizers)
+        surely_last = model.automatic_optimization and not self._is_accumulating
+        self._gradients.before_backward(self.optimizers, surely_last=surely_last)
         precision.backward(closure_loss, model, optimizer, *args, **kwargs)
         if not self._is_accumulating:
-            self._gradients.after_backward(surely_last=model.automatic_optimization)
+            self._gradients.after_backward(surely_last=surely_last)
         closure_loss = precision.post_backward(closure_loss, model)
         self.post_backward(closure_loss)
         return closure_loss
@@ -113,7 +125,7 @@ class FastDDPStrategy(SupervisedStrategy):
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._has_stepped:
+        if self._has_stepped and self._saved_buffers:
             self._has_stepped = False
             self._broadcast([module._buffers[name] for module, name in self._saved_buffers])
 

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanAbsoluteError
 
-from lightning_hpu import HPUFastDDPStrategy
+from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
 from lightning_hpu.emulator import counts
-from lightning_hpu.gradients import GradientAverager
+from lightning_hpu.gradients import GradientAverager, slices
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
 from tests.processes import fork_ranks
 
@@ -47,6 +47,11 @@ def gradient_collectives(monkeypatch):
     return sizes
 
 
+@pytest.fixture
+def small_slices(monkeypatch):
+    monkeypatch.setattr(slices, "_LEAST_BYTES", 16)
+
+
 def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collectives):
     model = Regression()
     with torch.no_grad():
@@ -75,6 +80,73 @@ def test_tied_weights_and_parameters_that_only_some_ranks_or_steps_use(fit, accu
     made = fit(model, accumulate_grad_batches=accumulate)
     assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2, accumulate=accumulate))
     assert model.never.weight not in made.optimizers[0].state
+
+
+class TestSlices:
+    class Deep(Regression):
+        """Notes how many collectives have started when the backward pass reaches the first layer."""
+
+        def __init__(self, collectives=()):
+            super().__init__(lambda: nn.Sequential(mlp(), mlp(), mlp()))
+            self.collectives, self.early = collectives, []
+
+        def loss(self, batch, batch_idx=0, of_rank=0):
+            hidden, before = self.net[0](batch[0]), len(self.collectives)
+            hidden.register_hook(lambda _: self.early.append(len(self.collectives) - before))
+            return F.mse_loss(self.net[1:](hidden), batch[1])
+
+        def configure_optimizers(self):
+            groups = [{"params": [p for p in self.parameters() if p.dim() == dim]} for dim in (1, 2)]
+            return torch.optim.AdamW(groups, lr=0.05)
+
+    @pytest.mark.parametrize("accumulate", [1, 2])
+    def test_they_travel_during_backward_except_in_lazy_mode(
+        self, fit, lazy, accumulate, small_slices, gradient_collectives
+    ):
+        model = self.Deep(gradient_collectives)
+        fit(model, accumulate_grad_batches=accumulate, gradient_clip_val=0.1)
+        assert_same_weights(model, train_in_plain_pytorch(self.Deep(), ranks=2, accumulate=accumulate, clip=0.1))
+        assert len(gradient_collectives) == (1 if lazy else 8) * 6 // accumulate
+        # Two thirds of the gradients are in by then. The first step is only watched.
+        assert model.early == ([0] * 6 if lazy else {1: [0, 5, 5, 5, 5, 5], 2: [0, 0, 0, 5, 0, 5]}[accumulate])
+        assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
+
+    def test_shared_and_unused_parameters(self, fit, small_slices):
+        model = Branches()
+        fit(model)
+        assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2))
+
+    @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
+    def test_a_module_that_edits_gradients_in_backward_keeps_one_collective(
+        self, fit, small_slices, gradient_collectives
+    ):
+        class Doubling(Regression):
+            def backward(self, loss):
+                (loss / 2).backward()
+                for parameter in self.parameters():
+                    parameter.grad.mul_(2)
+
+        model = Doubling(make_optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
+        fit(model)
+        assert_same_weights(model, train_in_plain_pytorch(Regression(make_optimizer=model.make_optimizer), ranks=2))
+        assert len(gradient_collectives) == 6
+
+    @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
+    @pytest.mark.parametrize("from_step", [0, 3])
+    def test_a_second_gradient_in_one_pass_is_never_lost(self, fit, from_step, small_slices):
+        class Repeating(Regression):
+            def loss(self, batch, batch_idx=0, of_rank=0):
+                x = self.net[:2](batch[0])
+                for _ in range(1 + (batch_idx >= from_step)):
+                    x = checkpoint(self.net[2], x, use_reentrant=True)
+                return F.mse_loss(x, batch[1])
+
+        model, strategy = Repeating(), FastDDPStrategy(overlap=from_step == 0)
+        fit(model, strategy=strategy)
+        assert_same_weights(model, train_in_plain_pytorch(Repeating(), ranks=2))
+        if from_step:
+            with pytest.raises(RuntimeError, match=r"second gradient.*`overlap=False`"):
+                fit(Repeating())
 
 
 def test_layers_unfrozen_within_a_window(fit):
@@ -222,13 +294,13 @@ class TestOnCardsOnly:
             optimizer.step(), optimizer.zero_grad()
         assert_same_weights(model, reference)
 
-    def test_bf16_on_the_wire_halves_the_bytes(self, fit, gradient_collectives):
+    def test_bf16_on_the_wire_halves_the_bytes(self, fit, small_slices, gradient_collectives):
         def make():
             return Regression(mlp, lambda p: torch.optim.SGD(p, lr=0.1))
 
         model = make()
         fit(model, strategy=HPUFastDDPStrategy(wire_dtype=torch.bfloat16))
-        assert set(gradient_collectives) == {2 * sum(p.numel() + 1 for p in model.parameters())}
+        assert sum(gradient_collectives) == 6 * 2 * sum(p.numel() + 1 for p in model.parameters())
         assert_same_weights(model, train_in_plain_pytorch(make(), ranks=2), atol=1e-3)
 
     def test_ranks_skip_an_overflowed_step_together(self, fit):
@@ -252,21 +324,22 @@ class TestOnCardsOnly:
 
 
 @pytest.mark.hpu(cards=0)
-def test_any_pattern_of_use_gives_the_mean_gradient_or_none():
+@pytest.mark.parametrize("whole", [True, False])
+def test_any_pattern_of_use_gives_the_mean_gradient_or_none(whole, small_slices):
     def check():
         dist.init_process_group("gloo")
         parameters = [nn.Parameter(torch.zeros(shape)) for shape in ((), (3,), (2, 2), (0,))]
         parameters.append(nn.Parameter(torch.zeros(1, 2, 2, 2).to(memory_format=torch.channels_last)))
-        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32)
+        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32, whole=whole)
         used = st.sets(st.integers(0, len(parameters) - 1))
 
         @settings(max_examples=60, derandomize=True, database=None, deadline=None)
         @given(st.lists(st.tuples(used, used), min_size=1, max_size=3))
         def window(micro_batches):
             optimizer.zero_grad()
-            for by_rank in micro_batches:
+            for number, by_rank in enumerate(micro_batches, 1):
                 if mine := by_rank[rank()]:
-                    averager.before_backward([optimizer])
+                    averager.before_backward([optimizer], surely_last=number == len(micro_batches))
                     sum(parameters[index].sum() for index in mine).backward()
             averager.before_step(optimizer, [optimizer])
             for index, parameter in enumerate(parameters):
