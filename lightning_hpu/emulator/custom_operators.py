@@ -16,11 +16,11 @@ def register(lazy: bool) -> None:
     _operators.define(
         _ADAMW.format(decay="float weight_decay" if lazy else "Tensor weight_decay, bool has_weight_decay")
     )
-    _operators.impl("optimizer_adamw", _adamw, "HPU")
+    _operators.impl("optimizer_adamw", adamw, "HPU")
 
 
 @torch.no_grad()
-def _adamw(
+def adamw(
     gradients: list[Tensor],
     weights: list[Tensor],
     means: list[Tensor],

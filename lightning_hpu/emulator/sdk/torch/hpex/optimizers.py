@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hpu.emulator import custom_operators
+
 from ..core import mark_step
 
 __all__ = ["FusedAdamW"]
@@ -45,12 +47,11 @@ class FusedAdamW(torch.optim.Optimizer):
         descent = _factor(-step_size, weights[0])
         decay = _factor(1 - group["lr"] * group["weight_decay"], weights[0])
         for weight in weights:
-            state = self.state[weight]
-            if not state:
+            if not (state := self.state[weight]):
                 state.update(step=0, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
-            mean = state["exp_avg"].mul_(beta1).add_(weight.grad, alpha=1 - beta1)
-            square = state["exp_avg_sq"].mul_(beta2).addcmul_(weight.grad, weight.grad, value=1 - beta2)
-            weight.mul_(decay).addcmul_(mean / square.sqrt().add_(group["eps"]), descent)
+        means, squares = ([self.state[weight][name] for weight in weights] for name in ("exp_avg", "exp_avg_sq"))
+        gradients = [weight.grad for weight in weights]
+        custom_operators.adamw(gradients, weights, means, squares, descent, beta1, beta2, group["eps"], decay)
 
 
 def _factor(value: float, like: Tensor) -> Tensor:
