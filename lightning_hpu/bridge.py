@@ -5,6 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -64,8 +65,10 @@ def late_settings() -> list[str]:
     return late
 
 
+@cache
 def _part(name: str) -> Any:
-    return sys.modules.get(f"{_PACKAGE}.{name}") or (load() and importlib.import_module(f"{_PACKAGE}.{name}"))
+    load()
+    return importlib.import_module(f"{_PACKAGE}.{name}")
 
 
 def hpu() -> Any:
@@ -77,6 +80,7 @@ def card_count() -> int:
     return int(hpu().device_count()) if hpu().is_available() else 0
 
 
+@cache  # the mode is fixed once the bridge has loaded
 def is_lazy() -> bool:
     return bool(_part("utils.internal").is_lazy())
 

@@ -1,7 +1,6 @@
 """Number formats on the card."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -65,10 +64,8 @@ class HPUPrecisionPlugin(MixedPrecision):
         return self._storage.module_init_context()
 
     @override
-    @contextmanager
-    def forward_context(self) -> Iterator[None]:
-        with self.autocast_context_manager() if "mixed" in self.precision else self._storage.forward_context():
-            yield
+    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return self.autocast_context_manager() if "mixed" in self.precision else self._storage.forward_context()
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning.fabric.utilities.apply_func import _TransferableDataType, move_data_to_device
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
@@ -109,11 +111,14 @@ class HPUStrategy(Strategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        if self._user_moves_batches:
+            return super().batch_to_device(batch, device, dataloader_idx)
         # Lightning never waits for the copy, but the bridge may read the source long after the call has returned.
-        if not self._user_moves_batches:
-            target, non_blocking = device or self.root_device, self.gaudi_config.non_blocking_data_copy
-            batch = apply_to_collection(batch, Tensor, Tensor.to, target, non_blocking=non_blocking, allow_frozen=True)
-        return super().batch_to_device(batch, device, dataloader_idx)
+        return _moved(batch, device or self._batch_device, self.gaudi_config.non_blocking_data_copy)
+
+    @cached_property
+    def _batch_device(self) -> torch.device:
+        return self.root_device  # which reads the environment each time
 
     # Step boundaries. In lazy mode the card starts only at a boundary, and a graph that repeats is compiled once.
 
@@ -176,6 +181,16 @@ class HPUStrategy(Strategy):
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
         strategy_registry.register(cls.strategy_name, cls, description=cls.__doc__, override=True)  # type: ignore[attr-defined]
+
+
+def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return item.to(device, non_blocking=non_blocking)
+        # An object with a `to` of its own, which need not know `non_blocking`.
+        return move_data_to_device(apply_to_collection(item, Tensor, move, allow_frozen=True), device)
+
+    return apply_to_collection(batch, (Tensor, _TransferableDataType), move)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def log_outside_autocast(trainer: pl.Trainer) -> None:
     for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
         results: Any = loop._results
         if "update_metrics" not in vars(results):
-            results.update_metrics = torch.compiler.disable(_without_autocast(results.update_metrics))
+            results.update_metrics = _without_autocast(results.update_metrics)
 
 
 def _without_autocast(function: Any) -> Any:

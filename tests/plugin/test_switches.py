@@ -49,6 +49,33 @@ def test_only_the_switch_makes_batch_copies_non_blocking(lazy):
     assert [each.blocking_uploads for each in spent] == [4, 0]
 
 
+def test_a_batch_of_any_make_reaches_the_card_and_the_users_hook_decides():
+    class Pair:
+        def __init__(self, x):
+            self.x = x
+
+        def to(self, device):
+            self.x = self.x.to(device)  # and returns nothing, which Lightning accepts
+
+    class Model(Regression):
+        def predict_step(self, batch):
+            (tensor,), pair, encoding, name = batch["tensors"], batch["pair"], batch["encoding"], batch["name"]
+            return [each.device.type for each in (tensor, pair.x, encoding["ids"])], name
+
+    class Choosy(Model):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return {**batch, "tensors": [batch["tensors"][0].to(device)]}
+
+    class Encoding(dict):
+        def to(self, device):
+            return Encoding({key: value.to(device) for key, value in self.items()})
+
+    for model, expected in ((Model(), ["hpu"] * 3), (Choosy(), ["hpu", "cpu", "cpu"])):
+        x = torch.ones(1)
+        batch = {"tensors": [x], "pair": Pair(x), "encoding": Encoding(ids=x), "name": "a"}
+        assert trainer().predict(model, iter([batch])) == [(expected, "a")]
+
+
 def test_fused_adamw_keeps_the_users_groups_scheduler_and_late_parameters(lazy, monkeypatch, recwarn):
     class Model(Regression):
         def configure_optimizers(self):
