@@ -7,19 +7,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from transformers import BertConfig, BertForMaskedLM
 
 from lightning_hpu import FastDDPStrategy
 
-from .harness import Result, Timed, compare
-from .training import on_ranks, step_seconds
+from .harness import Result
+from .training import QUIET, on_ranks, step_ratios
 
-# Layers, width, vocabulary, and tokens in each of two rows.
+Shape = tuple[int, int, int, int]  # layers, width, vocabulary, and tokens in each of two rows
 BOUND_BY_PYTHON, BOUND_BY_TRANSFER = (24, 64, 1000, 16), (4, 256, 30522, 64)
-_STEPS, _ROUNDS = 14, 9
+_STEPS, _ROUNDS = 32, 6
 
 
 class MaskedLM(LightningModule):
@@ -29,7 +29,8 @@ class MaskedLM(LightningModule):
         sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
         self.model = BertForMaskedLM(BertConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes))
 
-    def training_step(self, tokens: Tensor) -> Tensor:
+    def training_step(self, tokens: Tensor, batch_idx: int) -> Tensor:
+        torch.default_generator.manual_seed(batch_idx)  # the same dropout on every side
         loss = self.model(tokens, labels=tokens).loss
         self.last_loss = loss.detach()
         return loss
@@ -55,27 +56,33 @@ class PackReduceUnpack(DDPStrategy):
             parameter.grad.copy_(view)
 
 
-def _train(strategy: Callable[[], Any], shape: tuple[int, int, int, int], steps: int = _STEPS) -> Timed:
-    *sizes, tokens = shape
-    module = MaskedLM(*sizes)
-    data = torch.randint(shape[2], (steps, 2, tokens), generator=torch.Generator().manual_seed(int(os.environ["RANK"])))
-    seconds = step_seconds(module, iter(data), strategy=strategy(), devices=2)
-    return Timed(module.last_loss, seconds)
+def _make(strategy: Callable[[], Any], shape: Shape) -> tuple[Trainer, MaskedLM]:
+    return Trainer(accelerator="cpu", strategy=strategy(), devices=2, max_epochs=1, **QUIET), MaskedLM(*shape[:3])
+
+
+def _batches(shape: Shape, steps: int) -> Tensor:
+    generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
+    return torch.randint(shape[2], (steps, 2, shape[3]), generator=generator)
+
+
+def _same_loss(first: MaskedLM, second: MaskedLM) -> None:
+    torch.testing.assert_close(first.last_loss, second.last_loss)
 
 
 def _comparisons() -> list[Result]:
     results = []
-    for bound, shape, over_ddp in (("Python", BOUND_BY_PYTHON, 1.05), ("transfer", BOUND_BY_TRANSFER, 1.0)):
-        for name, peer, target in (("`ddp`", DDPStrategy, over_ddp), ("pack, reduce, unpack", PackReduceUnpack, 1.03)):
-            ratios = compare(partial(_train, FastDDPStrategy, shape), partial(_train, peer, shape), rounds=_ROUNDS)
-            results.append(Result(f"`fast_ddp` over {name}, bound by {bound}", ratios, at_least=target))
+    for bound, shape, must in (("Python", BOUND_BY_PYTHON, 1.05), ("transfer", BOUND_BY_TRANSFER, 1.0)):
+        runs = [partial(_make, strategy, shape) for strategy in (FastDDPStrategy, DDPStrategy, PackReduceUnpack)]
+        over_ddp, over_packing = step_ratios(runs, _batches(shape, _STEPS), check=_same_loss, rounds=_ROUNDS)
+        results.append(Result(f"`fast_ddp` over `ddp`, bound by {bound}", over_ddp, at_least=must))
+        results.append(Result(f"`fast_ddp` over pack, reduce, unpack, bound by {bound}", over_packing, at_least=1.03))
 
     small, large = (12, *BOUND_BY_PYTHON[1:]), (139, *BOUND_BY_PYTHON[1:])
     growth = MaskedLM(*large[:3]).model.num_parameters() / MaskedLM(*small[:3]).model.num_parameters()
-    sides = (partial(_train, FastDDPStrategy, shape, 8) for shape in (small, large))
-    ratios = compare(*sides, check=lambda *_: None, rounds=3)
+    runs = [partial(_make, FastDDPStrategy, shape) for shape in (small, large)]
+    (ratios,) = step_ratios(runs, _batches(small, 10), check=lambda *_: None, rounds=3)
     name = f"`fast_ddp` step time per parameter, at {growth:.1f} times the size"
-    return [*results, Result(name, [ratio / growth for ratio in ratios])]
+    return [*results, Result(name, [ratio / growth for ratio in ratios], at_most=1.0)]
 
 
 def run(device: str) -> Iterator[Result]:

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from benchmarks.harness import Result, Timed, clock, compare
+from benchmarks.training import QUIET
 from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge
 from lightning_hpu_recipes.stable_diffusion import StableDiffusionDataModule, StableDiffusionModule
 from lightning_hpu_recipes.stable_diffusion.digits import word_tokenizer
@@ -75,8 +76,7 @@ def _trainer(device: str, precision: str, **options: Any) -> Trainer:
     if device == "hpu":
         speed_up = {"use_hpu_graphs": True} if bridge.is_lazy() else {"torch_compile": True}
         options["strategy"] = SingleHPUStrategy(gaudi_config=GaudiConfig(use_fused_adam=True, **speed_up))
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return Trainer(accelerator=device, devices=1, precision=32 if device == "cpu" else precision, **quiet, **options)
+    return Trainer(accelerator=device, devices=1, precision=32 if device == "cpu" else precision, **QUIET, **options)
 
 
 class Stopwatch(Callback):
