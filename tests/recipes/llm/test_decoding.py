@@ -35,6 +35,22 @@ def test_any_batch_gives_the_tokens_of_generate_on_each_prompt_alone(kind, setti
         assert generator(prompts, budgets) == expected
 
 
+@pytest.mark.hpu
+@pytest.mark.filterwarnings("error:.*HPU graph")
+@pytest.mark.parametrize("kind", ["smollm2", "bloom"])
+def test_a_card_gives_the_tokens_of_generate_alone_and_batched(kind, lazy):
+    if kind == "bloom":
+        model, prompts = tiny.model(kind), tiny.prompts([4, 1])
+    else:
+        model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
+        prompts = AutoTokenizer.from_pretrained(tiny.SMOL)(["The capital of France", "Paris"]).input_ids
+    expected = [tiny.generate(model, prompt, 4) for prompt in prompts]
+    model.to("hpu")
+    options = {"max_length": 8, "speed_up": graphs(model).add if lazy else None}
+    assert Generator(model, batch_size=1, **options)(prompts[:1], 4) == expected[:1]
+    assert Generator(model, batch_size=2, **options)(prompts, 4) == expected
+
+
 def test_smollm2_gives_the_tokens_of_generate_alone_and_batched():
     model = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
     texts = ["DeepSpeed is a machine learning framework", "Paris", "One, two, three, four, five, six, seven,"]
