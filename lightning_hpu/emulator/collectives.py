@@ -63,6 +63,7 @@ def _kernel(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in op._schema.arguments]
 
+    @torch._disable_dynamo  # a card's kernel is not Python, so nothing traces into it
     def collective(*args: Any) -> Any:
         if core.capturing():
             if not _JOIN_GRAPHS:

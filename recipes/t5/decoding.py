@@ -1,5 +1,6 @@
 """T5's generation in fixed shapes: the tokens of `model.generate`, from steps that can be replayed."""
 
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -104,6 +105,8 @@ class _Decoder:
     ) -> None:
         self.search = search
         self._model, self._cache_argument, self._start_token = model, cache_argument(model), start_token
+        # Early releases of Transformers 5 would otherwise read the position back from the card.
+        self._takes_position = "cache_position" in inspect.signature(model.forward).parameters
         self._target, self._source = target, KeyValueCache(len(search.done), search.beams, source_length)
         self._source_mask = search.tokens.new_zeros(len(search.tokens), 1, 1, source_length, dtype=model.dtype)
         self._first_step = Step(self._read_source, search.tokens.device, speed_up)
@@ -129,15 +132,15 @@ class _Decoder:
         token, position = self.search.last_tokens()
         size, source_length = self.search.tokens.shape[1], self._source_mask.shape[3]
         # Rows that are not done share one position, from which T5 works out its bias.
-        target = self._target.for_step(position, self.search.parents, size, seen=position.max())
+        seen = position.max()
+        target = self._target.for_step(position, self.search.parents, size, seen)
         source = self._source.for_step(position, None, source_length, seen=source_length)  # only read
         mask = additive_mask(
             (torch.arange(size, device=token.device) <= position)[:, None, None], self._source_mask.dtype
         )
         unread = mask.new_zeros(len(mask), source_length, 1)  # stands for the encoder's output, which is cached
-        logits = self._run(
-            token, mask, EncoderDecoderCache(target, source), self._source_mask, encoder_outputs=(unread,)
-        )
+        inputs = {"encoder_outputs": (unread,), **({"cache_position": seen[None]} if self._takes_position else {})}
+        logits = self._run(token, mask, EncoderDecoderCache(target, source), self._source_mask, **inputs)
         self.search.logits.copy_(logits)
 
     def _run(

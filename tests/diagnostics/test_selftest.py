@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import pytest
-import torch._dynamo  # noqa: F401  so that each fork need not import it
+import torch
+import torch._dynamo
 
 from lightning_hpu import command
 from lightning_hpu.command import doctor, selftest
@@ -33,9 +34,11 @@ def test_every_case_passes_on_the_emulator(mode, monkeypatch):
     for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
         monkeypatch.delitem(sys.modules, module)
     status, rows, report = run("--emulate=2", f"--{mode}")
-    assert status == 0, report
+    refused = ["strategy/sync_batchnorm"] if torch.__version__ < "2.10" else []  # by stock torch 2.9 itself
+    assert status == len(refused), report
+    assert all("SyncBatchNorm expected input tensor to be on GPU" in rows[name] for name in refused)
     assert [name for name, row in rows.items() if row.startswith("passed")] == [
-        case.name for case in selftest.all_cases() if mode in case.modes
+        case.name for case in selftest.all_cases() if mode in case.modes and case.name not in refused
     ]
     assert report.startswith("# Self-test of lightning_hpu on EMULATED cards")
     assert not [path for path in Path().iterdir() if path.name not in ("tmp", "lightning-hpu-selftest.md")]

@@ -194,7 +194,7 @@ def test_hugging_face_keyword_inputs_and_outputs(make, masked, whole):
             logits = output.logits if "logits" in output else output.prediction_logits
             return F.cross_entropy(logits.transpose(1, 2), batch["input_ids"])
 
-    data = [{"input_ids": torch.randint(50, (2, 8))} for _ in range(8)]
+    data = [{"input_ids": ids} for ids in torch.randint(50, (8, 2, 8), generator=torch.Generator().manual_seed(0))]
     for index, batch in enumerate(data if masked else []):
         batch["attention_mask"] = (torch.arange(8) < (8 if index < 4 else 5)).expand(2, 8).long()
     model, messages = fit_both_ways(lambda: Model(make), data)
