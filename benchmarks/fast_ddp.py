@@ -80,7 +80,7 @@ def _comparisons() -> list[Result]:
     small, large = (12, *BOUND_BY_PYTHON[1:]), (139, *BOUND_BY_PYTHON[1:])
     growth = MaskedLM(*large[:3]).model.num_parameters() / MaskedLM(*small[:3]).model.num_parameters()
     runs = [partial(_make, FastDDPStrategy, shape) for shape in (small, large)]
-    (ratios,) = step_ratios(runs, _batches(small, 10), check=lambda *_: None, rounds=3)
+    (ratios,) = step_ratios(runs, _batches(small, 16), check=lambda *_: None, rounds=4)
     name = f"`fast_ddp` step time per parameter, at {growth:.1f} times the size"
     return [*results, Result(name, [ratio / growth for ratio in ratios], at_most=1.0)]
 

@@ -24,7 +24,7 @@ from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge
 from lightning_hpu_recipes.stable_diffusion import StableDiffusionDataModule, StableDiffusionModule
 from lightning_hpu_recipes.stable_diffusion.digits import word_tokenizer
 
-BATCH, IMAGES, EPOCHS, ROUNDS = 4, 8, 5, 3
+BATCH, IMAGES, EPOCHS, ROUNDS = 4, 8, 5, 9
 PROMPTS = [f"a photo of a {thing}" for thing in ("temple", "flower", "lake", "tree", "roof", "leaf", "hill", "wall")]
 
 

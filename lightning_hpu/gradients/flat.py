@@ -12,6 +12,7 @@ from lightning_hpu.gradients.overlap import Overlap
 from lightning_hpu.gradients.slices import Slices
 
 _ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
+_LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
 _grad = attrgetter("grad")
 
 
@@ -31,6 +32,7 @@ class FlatGradients:
         self._views = [_shaped_like(p, piece) for p, piece in zip(parameters, pieces, strict=True)]
         # Views given out as zeros, with their version then. One whose version has moved on was used.
         self._blank: dict[int, int] = {}
+        whole = whole or self._buffer.nbytes < len(parameters) * _LEAST_MEAN_BYTES
         self._slices = Slices(self._buffer, wire_dtype, whole=whole)
         self.overlap = Overlap(self._slices, parameters, self._views) if len(self._slices) > 1 else None
         self._guarded_type = type("LocalGradient", (_LocalGradient,), {"average": weakref.WeakMethod(self.average)})

@@ -13,7 +13,7 @@ from torchmetrics import MeanAbsoluteError
 
 from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
 from lightning_hpu.emulator import counts
-from lightning_hpu.gradients import GradientAverager, slices
+from lightning_hpu.gradients import GradientAverager, flat, slices
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
 from tests.processes import fork_ranks
 
@@ -50,6 +50,7 @@ def gradient_collectives(monkeypatch):
 @pytest.fixture
 def small_slices(monkeypatch):
     monkeypatch.setattr(slices, "_LEAST_BYTES", 16)
+    monkeypatch.setattr(flat, "_LEAST_MEAN_BYTES", 0)
 
 
 def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collectives):
