@@ -1,5 +1,4 @@
 import json
-import threading
 import warnings
 from pathlib import Path
 
@@ -8,12 +7,12 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightning_hpu_recipes.llm
-from lightning_hpu import bridge, config, emulator
+from lightning_hpu import config, emulator
 from lightning_hpu_recipes.common.errors import RecipeError
 from lightning_hpu_recipes.common.presets import read_presets
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule, decoding
 from tests.models import trainer
-from tests.processes import fork_ranks
+from tests.processes import fork_ranks, python
 from tests.recipes.llm import tiny
 from tests.recipes.tiny import metrics, predictions
 
@@ -162,28 +161,11 @@ def test_no_rank_holds_the_whole_model_on_its_card_or_in_host_memory(kind):
     sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "intermediate_size": 2048}
     sizes = sizes if kind == "llama" else {"hidden_size": 576, "n_head": 8}
     whole = tiny.save(kind, num_hidden_layers=10, **sizes)[0].get_memory_footprint()
-
-    def own_bytes():
-        """Without mapped files, which all ranks share and the system can drop."""
-        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
-
-    def run():
-        import deepspeed  # noqa: F401
-
-        readings, stop = [own_bytes()], threading.Event()
-
-        def watch():
-            while not stop.wait(0.002):
-                readings.append(own_bytes())
-
-        threading.Thread(target=watch, daemon=True).start()
-        predict(LLMModule("tiny", max_new_tokens=2, tensor_parallel=2), LLMDataModule(prompt="w1"))
-        stop.set()
-        return bridge.hpu().max_memory_allocated() / whole, (max(readings) - readings[0]) / whole
-
-    for on_card, in_process in fork_ranks(run, ranks=2):  # an emulated card's memory is the process's too
-        assert 0.5 < on_card < 0.53
-        assert in_process < 0.7  # up to 0.62, by the state of the heap that the rank inherits
+    python("-m", "tests.recipes.llm.peak_memory", env={"PT_HPU_LAZY_MODE": "0"})
+    for rank in range(2):
+        on_card, in_process = json.loads(Path(f"{rank}.json").read_text())
+        assert 0.5 < on_card / whole < 0.53
+        assert 0.5 < in_process / whole < 0.6  # an emulated card's memory is the process's too
 
 
 @pytest.mark.parametrize(
