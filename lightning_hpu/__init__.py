@@ -41,7 +41,6 @@ __all__ = [
 def emulate(cards: int = 1) -> None:
     """Give this process, and those it starts, `cards` emulated Gaudi cards. Call it at the top of the script."""
     _emulator.emulate(cards)
-    _bridge.note_settings_if_loaded()
 
 
 def __getattr__(name: str) -> _Any:
@@ -54,5 +53,5 @@ def __getattr__(name: str) -> _Any:
 
 
 _registration.register()
+_bridge.when_loaded(_registration.adapt_to_bridge)
 _emulator.emulate_if_asked()
-_bridge.note_settings_if_loaded()

@@ -1,6 +1,10 @@
 """Finds the cards, and gives each process its own."""
 
+import itertools
 import os
+import signal
+import threading
+import time
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +12,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.types import _DEVICE
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from lightning_hpu import bridge
@@ -17,6 +21,7 @@ CARD = torch.device("hpu", 0)  # a process drives one card, and always calls it 
 MODULE_ID = "HLS_MODULE_ID"
 VISIBLE_MODULES = "HABANA_VISIBLE_MODULES"
 
+_ACQUIRE_SECONDS, _RETRY_SECONDS = 10.0, 0.5
 _HABANA_PCI_VENDOR = "0x1da3"
 _NO_CARD = (
     "The Gaudi bridge is installed but finds no card. Check the driver with `hl-smi`, and start containers with"
@@ -115,7 +120,7 @@ class HPUAccelerator(Accelerator):
         if pin:
             os.environ[VISIBLE_MODULES] = os.environ[MODULE_ID]
         try:
-            bridge.hpu().init()
+            _acquire()
         except RuntimeError as error:
             card = f"Gaudi module {os.environ[MODULE_ID]}" if MODULE_ID in os.environ else "any Gaudi card"
             raise RuntimeError(
@@ -138,6 +143,25 @@ class HPUAccelerator(Accelerator):
     @override
     def register_accelerators(cls, accelerator_registry: Any) -> None:
         accelerator_registry.register(cls.name(), cls, description="Intel Gaudi", override=True)
+
+
+def _acquire() -> None:
+    """A card stays busy for a moment after its last process has ended, as in a restart."""
+    deadline = time.monotonic() + _ACQUIRE_SECONDS
+    for attempt in itertools.count():
+        try:
+            bridge.hpu().init()
+            break
+        except RuntimeError:
+            if time.monotonic() >= deadline:
+                raise
+        if attempt == 0:
+            rank_zero_info(f"The card is not free. Trying again for {_ACQUIRE_SECONDS:g} seconds.")
+        time.sleep(_RETRY_SECONDS)
+    # The driver has made a closed pipe or socket fatal. Python still knows what it had chosen.
+    if threading.current_thread() is threading.main_thread():
+        chosen = signal.getsignal(signal.SIGPIPE)
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN if chosen is None else chosen)
 
 
 def require_card() -> None:

@@ -4,13 +4,16 @@ import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 from torch.optim import Optimizer
+
+from lightning_hpu._core.import_hooks import after_import
 
 MODE = "PT_HPU_LAZY_MODE"
 BF16_OPS = "PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST"
@@ -19,6 +22,7 @@ TOO_LATE = (
     "The Gaudi bridge reads this once, when it loads, and in eager mode `import torch` already loads it."
     " Set it before Python starts: in the shell, or with `lightning-hpu run`."
 )
+ADDED_ATTRIBUTES = ("checked_parameters", "change_device_placement")  # to modules and parameters, in lazy mode
 
 _PACKAGE = "habana_frameworks.torch"
 _lists_at_load: dict[str, str | None] = {}
@@ -48,13 +52,23 @@ def load() -> Any:
                 "Usually torch was replaced: the bridge needs the torch that came with it. Reinstall both from the"
                 " Gaudi software."
             ) from error
-    note_settings_if_loaded()
     return sys.modules[_PACKAGE]
 
 
-def note_settings_if_loaded() -> None:
-    if is_loaded() and not _lists_at_load:
+def when_loaded(action: Callable[[], None]) -> None:
+    """Call `action` once the bridge has loaded, whoever loads it. That may be now."""
+
+    def note_settings_and_act() -> None:
         _lists_at_load.update({name: os.environ.get(name) for name in (BF16_OPS, FP32_OPS)})
+        action()
+
+    after_import(_PACKAGE, note_settings_and_act)
+
+
+def custom_list(variable: str) -> list[str] | None:
+    """The operators of the autocast list that the bridge was given in place of its own."""
+    path = _lists_at_load.get(variable)
+    return Path(path).read_text(errors="replace").split("\n") if path and os.path.isfile(path) else None
 
 
 def late_settings() -> list[str]:
@@ -90,6 +104,11 @@ def captures_collectives() -> bool:
     return is_lazy() and os.environ.get("PT_HPU_ENABLE_LAZY_COLLECTIVES", "").lower() in ("true", "1")
 
 
+def is_capturing() -> bool:
+    """Whether an HPU graph is being captured."""
+    return is_lazy() and bool(hpu().is_current_stream_capturing())
+
+
 def supports_fp16() -> bool:
     return bool(_part("utils.experimental")._is_fp16_supported())
 
@@ -104,6 +123,21 @@ def compilations() -> tuple[int, float]:
     """How many graphs this process has compiled, and the seconds that took."""
     stats = dict(_part("hpu.metrics").metric_global("graph_compilation").stats())
     return int(stats["TotalNumber"]), stats["TotalTime"] / 1e6
+
+
+def cpu_fallbacks() -> dict[str, int]:
+    """How often the bridge has run each operator on the CPU."""
+    metric = hpu().metric_global("cpu_fallback")
+    return dict(dict(metric.stats())["FallbackOps"]) if metric else {}
+
+
+def fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+) -> Tensor:
+    """With the exact softmax, and with scores that are worked out again in the backward pass."""
+    kernel = _part("hpex.kernels").FusedSDPA
+    output: Tensor = kernel.apply(query, key, value, mask, dropout, is_causal, scale, "None", True)
+    return output
 
 
 def fused_adamw(parameters: Iterable[Tensor]) -> Optimizer:

@@ -1,26 +1,47 @@
 """`torch.compile` by regions, so that a model's repeated blocks share one compiled graph."""
 
+import os
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_hpu._core import compile_backend, kernels, torch_internals
+
 # Regions share Python code, and Dynamo stops compiling after 8 variants of one function.
 _VARIANTS_PER_FUNCTION = 256
+_BRIDGE_DEFAULTS = {
+    # These three passes break some graphs with einsum or convolutions.
+    "PT_HPU_DISABLE_pass_remove_unnecessary_bmm_view": "1",
+    "PT_HPU_DISABLE_pass_weight_permutation": "1",
+    "PT_HPU_DISABLE_pass_batch_as_strided_groups": "1",
+    # Or one region could take an input's memory for scratch while another still needs it.
+    "PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE": "0",
+}
 
 
 class CompiledRegions:
     """Compiles the model's parts in place: state-dict keys stay plain, and copies of the model are not compiled."""
 
+    _last_settings = kernels.Settings()
+
     def __init__(self, model: nn.Module) -> None:
+        for name, value in _BRIDGE_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        if kernels.settings != CompiledRegions._last_settings:
+            CompiledRegions._last_settings = kernels.settings
+            torch.compiler.reset()  # Dynamo cannot know that its graphs hold other kernels
         self._regions: list[nn.Module] = []
-        self._limits = torch._dynamo.config.patch(
+        limits = torch._dynamo.config.patch(
             recompile_limit=max(_VARIANTS_PER_FUNCTION, torch._dynamo.config.recompile_limit),
             accumulated_recompile_limit=max(_VARIANTS_PER_FUNCTION, torch._dynamo.config.accumulated_recompile_limit),
         )
-        self._limits.__enter__()
+        self._patches = ExitStack()
+        self._patches.enter_context(limits)
+        self._patches.enter_context(torch_internals.compile_backward_without_autocast())
         for region in _regions(model):
             self.add(region)
 
@@ -30,7 +51,7 @@ class CompiledRegions:
             self._regions.append(region)
 
     def remove(self) -> None:
-        self._limits.__exit__(None, None, None)
+        self._patches.close()
         for region in self._regions:
             region._compiled_call_impl = None
 
@@ -40,7 +61,7 @@ def _compile(region: nn.Module) -> Callable[..., object]:
     def call(*args: object, **kwargs: object) -> object:
         return region._call_impl(*args, **kwargs)
 
-    return torch.compile(call, backend="hpu_backend", dynamic=False)
+    return torch.compile(call, backend=compile_backend.compile_around_faults, dynamic=False)
 
 
 def _regions(module: nn.Module) -> Iterator[nn.Module]:

@@ -42,6 +42,9 @@ class GaudiConfig:
         non_blocking_data_copy: Do not wait for a batch's copy to the card. The loader must not reuse its tensors.
         use_fused_adam: Step `torch.optim.AdamW` with the card's fused kernel.
         use_fused_clip_norm: Clip the gradient norm with the card's fused kernel.
+        use_fused_attention: Run `scaled_dot_product_attention` with the card's fused kernel, where that is right.
+        autocast_policy: `"safe"` rounds float32 down only for matrix products, convolutions and attention. `"vendor"`
+            is the bridge's own list, which adds norms, `softmax`, `mul` and `mean`. `autocast_bf16_ops` overrides both.
         autocast_bf16_ops: The operators that autocast runs in 16 bits, in place of the bridge's list.
         autocast_fp32_ops: The operators that autocast runs in float32, in place of the bridge's list.
         use_torch_autocast: The model is meant for mixed precision. Only `Trainer(precision=...)` turns that on;
@@ -55,6 +58,8 @@ class GaudiConfig:
     non_blocking_data_copy: bool = False
     use_fused_adam: bool = False
     use_fused_clip_norm: bool = False
+    use_fused_attention: bool = True
+    autocast_policy: Literal["safe", "vendor"] = "safe"
     autocast_bf16_ops: list[str] | None = None
     autocast_fp32_ops: list[str] | None = None
     use_torch_autocast: bool = False
@@ -132,6 +137,8 @@ def _expected_instead(name: str, value: Any) -> str | None:
     if name in _LISTS:
         valid = value is None or (isinstance(value, list | tuple) and all(isinstance(op, str) for op in value))
         return None if valid else "a list of operator names"
+    if name == "autocast_policy":
+        return None if value in ("safe", "vendor") else '"safe" or "vendor"'
     if name == "max_hpu_graphs":
         return None if type(value) is int and value > 0 else "a positive whole number"
     if name == "use_hpu_graphs" and not isinstance(value, bool):

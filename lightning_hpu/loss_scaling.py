@@ -24,20 +24,20 @@ class LossScaler:
         return float(self._state["scale"])
 
     def scale(self, loss: Tensor) -> Tensor:
-        # Manual optimisation calls this under autocast, which would multiply in float16 and overflow.
-        with torch.autocast("hpu", enabled=False):
-            return loss.float() * self.get_scale()
+        return loss.float() * self.get_scale()
 
     @torch.no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
+        """A second call before the step does nothing."""
+        if optimizer in self._finite:
+            return
         grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         checks = [grad.div_(self.get_scale()).isfinite().all() for grad in grads]
         # The one wait per step that float16 costs: the host must know whether to skip the step.
         self._finite[optimizer] = not checks or bool(torch.stack(checks).all())
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
-        if optimizer not in self._finite:
-            self.unscale_(optimizer)
+        self.unscale_(optimizer)
         return optimizer.step(**kwargs) if self._finite[optimizer] else None
 
     def update(self) -> None:

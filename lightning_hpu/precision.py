@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu import bridge
+from lightning_hpu._core import foreach
 from lightning_hpu.loss_scaling import LossScaler
 
 _OFFERED = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
@@ -68,9 +69,28 @@ class HPUPrecisionPlugin(MixedPrecision):
         return self.autocast_context_manager() if "mixed" in self.precision else self._storage.forward_context()
 
     @override
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
+        """Lightning refuses a fused optimizer, to which CUDA's scaler leaves the unscaling. Ours never does."""
+        if self.scaler is not None and clip_val > 0 and optimizer.defaults.get("fused"):
+            self.scaler.unscale_(optimizer)
+        Precision.clip_gradients(self, optimizer, clip_val, *args, **kwargs)
+
+    @override
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        if foreach.suits(optimizer):
+            return foreach.clip_by_value(self.main_params(optimizer), clip_val)
+        super().clip_grad_by_value(optimizer, clip_val)
+
+    @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        if not self._fuse_clipping:
-            return super().clip_grad_by_norm(optimizer, clip_val)
+        if self._fuse_clipping:
+            self._clip_with_fused_kernel(optimizer, clip_val)
+        elif foreach.suits(optimizer):
+            foreach.clip_by_norm(self.main_params(optimizer), clip_val)
+        else:
+            super().clip_grad_by_norm(optimizer, clip_val)
+
+    def _clip_with_fused_kernel(self, optimizer: Optimizer, clip_val: float) -> None:
         parameters = [parameter for parameter in self.main_params(optimizer) if parameter.grad is not None]
         dtypes = {parameter.dtype for parameter in parameters}
         if len(dtypes) > 1:

@@ -1,10 +1,13 @@
 """Lightning's PyTorch profiler, with the card's activity."""
 
+import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.profilers import PyTorchProfiler
+from typing_extensions import override
 
 from lightning_hpu import bridge
 
@@ -39,3 +42,23 @@ class HPUProfiler(PyTorchProfiler):
             record_module_names=record_module_names,
             **profiler_kwargs,
         )
+
+    @override
+    def _create_profiler(self, profiler: Any) -> Any:
+        profile = super()._create_profiler(profiler)
+        repair_export(profile)
+        return profile
+
+
+def repair_export(profile: Any) -> None:
+    """The bridge's part of the profiler exports to a path alone, and torch 2.13 passes it metadata as well."""
+    if hasattr(profile, "export_chrome_trace") and hasattr(profile, "profiler"):
+        profile.export_chrome_trace = partial(_export, profile)
+
+
+def _export(profile: Any, *args: Any, **kwargs: Any) -> Any:
+    recording = profile.profiler  # a new one for each cycle of the schedule
+    export = recording.export_chrome_trace
+    if len(inspect.signature(export).parameters) == 1:
+        recording.export_chrome_trace = lambda path, *_, **__: export(path)
+    return type(profile).export_chrome_trace(profile, *args, **kwargs)

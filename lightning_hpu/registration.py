@@ -1,4 +1,4 @@
-"""Registers the accelerator and the strategies. The only module that touches Lightning's private connector.
+"""Registers the accelerator and the strategies. The only module that changes Lightning itself.
 
 Registering is not enough: the connector refuses `"hpu"` with `strategy="auto"`, builds CUDA autocast, and never
 picks a registered accelerator for `"auto"`. Each wrapper below acts for the HPU and defers to Lightning otherwise.
@@ -12,11 +12,14 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 from lightning.pytorch.accelerators import AcceleratorRegistry
+from lightning.pytorch.core import saving
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.connectors.accelerator_connector import _AcceleratorConnector
+from torch import Tensor
 
 from lightning_hpu import accelerator, strategies
+from lightning_hpu._core import kernels
 from lightning_hpu.accelerator import HPUAccelerator
 from lightning_hpu.precision import HPUPrecisionPlugin
 from lightning_hpu.strategies import SingleHPUStrategy
@@ -37,6 +40,17 @@ def register() -> None:
         _check_and_init_precision,
     ):
         _wrap(wrapper)
+
+
+def adapt_to_bridge() -> None:
+    """What can be done only once the bridge has loaded. It holds inside and outside a Trainer."""
+    kernels.install()
+    saving._default_map_location = functools.partial(_map_location, saving._default_map_location)
+
+
+def _map_location(stock: Callable[..., Any], stored: Any, location: Any) -> Any:
+    """For `load_from_checkpoint`. In lazy mode `torch.load` passes tensors, not storages, and takes no None back."""
+    return stored if isinstance(stored, Tensor) else stock(stored, location)
 
 
 def _wrap(wrapper: Callable[..., Any]) -> None:

@@ -4,7 +4,13 @@ import os
 
 # Threads do not survive a fork, and the ranks would fight over the cores.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
-for name in ("LIGHTNING_HPU_EMULATE", "PT_HPU_LAZY_MODE", "HLS_MODULE_ID", "HABANA_VISIBLE_MODULES"):
+for name in (
+    "LIGHTNING_HPU_EMULATE",
+    "LIGHTNING_HPU_FIXES",
+    "PT_HPU_LAZY_MODE",
+    "HLS_MODULE_ID",
+    "HABANA_VISIBLE_MODULES",
+):
     os.environ.pop(name, None)
 
 import pytest  # noqa: E402
@@ -26,11 +32,7 @@ def lazy(request):
 
 
 @pytest.fixture(autouse=True)
-def own_host(tmp_path, monkeypatch):
-    """Cards are lock files in the temporary folder, so each test gets a host to itself."""
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
-    monkeypatch.setattr("tempfile.tempdir", None)
+def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 

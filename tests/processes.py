@@ -22,6 +22,7 @@ import lightning_hpu
 
 ROOT = Path(__file__).parent.parent
 TIME_LIMIT = 240
+BARE = {"LIGHTNING_HPU_FIXES": "0"}
 
 
 def free_port():
@@ -32,7 +33,12 @@ def free_port():
 
 def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
     """Run `function` on each rank and return the results. `cards=0` emulates nothing; `env` may take the rank."""
-    folder, port = Path(tempfile.mkdtemp()), free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        return _fork_ranks(function, Path(folder), ranks, cards, lazy, env)
+
+
+def _fork_ranks(function, folder, ranks, cards, lazy, env):
+    port = free_port()
 
     def run(rank):
         gc.freeze()  # a collection would walk, and so copy, the whole heap of the parent

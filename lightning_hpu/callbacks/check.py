@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from typing_extensions import override
 
 from lightning_hpu import bridge, emulator
+from lightning_hpu._core.kernels import attention
 from lightning_hpu.callbacks.memory import require_hpu
 from lightning_hpu.callbacks.recompilation import named_tensors
 from lightning_hpu.diagnostics import errors
@@ -53,7 +54,8 @@ class GaudiCheck(Callback):
         require_hpu(self, trainer)
         self._locator = Locator(pl_module)
         self._memory: list[int] = []
-        self._fallbacks = cpu_fallbacks()
+        self._fallbacks = bridge.cpu_fallbacks()
+        self._attention_calls = attention.calls.copy()
 
     def _limit(self, trainer: Trainer, stage: str) -> int:
         return max(self.steps, 2 * trainer.accumulate_grad_batches) if stage == "training" else self.steps
@@ -142,7 +144,9 @@ class GaudiCheck(Callback):
         growth = [after - before for before, after in pairwise(self._memory[1:])]
         if len(growth) >= _FEWEST_STEPS and min(growth) >= _LEAK_BYTES:
             report.note(f"Memory grew by {in_units(min(growth))} or more in every step, so the peak will rise.")
-        now = cpu_fallbacks()
+        for reason in (attention.calls - self._attention_calls).keys() - {attention.FUSED}:
+            report.note(f"Some attention runs without the fused kernel, because {reason}.")
+        now = bridge.cpu_fallbacks()
         if fallen := {name: new for name in now if (new := now[name] - self._fallbacks.get(name, 0))}:
             message = f"The card lacks {', '.join(fallen)} for these types, so the bridge computes on the CPU."
             place = definition(getattr(trainer.lightning_module, f"{next(iter(self._analyses))}_step"))
@@ -153,9 +157,3 @@ class GaudiCheck(Callback):
     def _announce(self, trainer: Trainer) -> None:
         if trainer.is_global_zero:
             print(f"\n{self.report}", file=sys.stderr)
-
-
-def cpu_fallbacks() -> dict[str, int]:
-    """How often the bridge has run each operator on the CPU. The emulator has no such metric."""
-    metric = bridge.hpu().metric_global("cpu_fallback")
-    return dict(dict(metric.stats())["FallbackOps"]) if metric else {}

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 MODE, VISIBLE, MODULE = "PT_HPU_LAZY_MODE", "HABANA_VISIBLE_MODULES", "HLS_MODULE_ID"
 _LISTS = ("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "PT_HPU_AUTOCAST_FP32_OPS_LIST")
+_KERNELS = "GC_KERNEL_PATH"
 _PREFIXES = ("PT_HPU_", "PT_ENABLE_", "HABANA_", "HLS_", "HCCL_", "LIGHTNING_HPU_", "TORCH_DEVICE_BACKEND_")
 _IMPORT_TORCH = ("torch", "lightning", "transformers", "diffusers", "habana_frameworks")  # as prefixes
 _IDLE_MIB = 2048  # a free card shows under 1 GB in use, and the bridge reserves nearly all of a card that it takes
@@ -138,6 +139,11 @@ def _bridge(facts: dict[str, Any], torch: str, folders: Any, env: Mapping[str, s
             needed = file.read_text().strip()
             remedy = "" if _release(needed) == _release(torch) else _REINSTALL
             yield Row("match", f"the bridge is built for torch {needed}, and torch is {torch}", remedy)
+    kernels = [path for path in env.get(_KERNELS, "").split(":") if path]
+    if not kernels or not all(map(os.path.exists, kernels)):
+        cause = f"{_KERNELS} names a missing file" if kernels else f"{_KERNELS} is not set, as under a bare ssh"
+        remedy = "Run `source /etc/profile.d/habanalabs.sh`, or start a login shell."
+        yield Row("kernels", f"{cause}. Matrix products work, but attention fails with synStatus 26", remedy)
     if env.get(MODE, "0") != "0" and not torch.partition("+")[2].startswith(("git", "hpu")):
         yield Row("mode", "lazy mode needs the vendor's build of torch", f"Set {MODE}=0, or install that build.")
 

@@ -6,9 +6,9 @@ from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
+from lightning_hpu._selftest import assumptions, collectives, faults, fixes, trainings  # noqa: F401  they add their cases
+from lightning_hpu._selftest.cases import BOTH, START, Case, Outcome, run_case
 from lightning_hpu.command import doctor, settings
-from lightning_hpu.diagnostics import assumptions, collectives, trainings  # noqa: F401  `collectives` adds its cases
-from lightning_hpu.diagnostics.cases import BOTH, START, Case, Outcome, run_case
 
 _LINES_OF_OUTPUT = 60
 
@@ -16,7 +16,7 @@ Result = tuple[Case, str, Outcome]
 
 
 def all_cases() -> list[Case]:
-    return [*assumptions.CASES, *trainings.cases()]
+    return [*assumptions.CASES, *fixes.CASES, *trainings.cases()]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

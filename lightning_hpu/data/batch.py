@@ -35,7 +35,7 @@ class StaticBatch(NamedTuple):
 
     def loss(self, losses: Tensor) -> Tensor:
         """What `training_step` returns so that the step's gradient is that of the mean over its real units."""
-        # No multiplication and no `mean`: the card's autocast would round both to 16 bits.
+        # No multiplication and no `mean`: the vendor's autocast policy would round both to 16 bits.
         return self.sum(losses) / (self.step_units.clamp(min=1) / self.step_parts)
 
     def without_filler(self, outputs: Any) -> Any:

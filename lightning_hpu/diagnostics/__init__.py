@@ -1,4 +1,4 @@
-"""What `GaudiCheck` and the `check` and `selftest` commands are made of."""
+"""What `GaudiCheck` and the `check` command are made of."""
 
 from lightning_hpu.diagnostics.report import Finding, Report
 

@@ -12,11 +12,12 @@ from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
+from lightning_hpu import bridge
 from lightning_hpu.diagnostics.places import Locator, Origin, definition
 
 _RANDOM_FUNCTIONS = {*random.__all__, *np.random.__all__}
 _MOST_CONSTANTS = 4
-_BOOKKEEPING = {*vars(nn.Module())}
+_BOOKKEEPING = {*vars(nn.Module()), *bridge.ADDED_ATTRIBUTES}
 _PLAIN = (bool, int, float, str, torch.Size)
 
 

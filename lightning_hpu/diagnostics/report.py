@@ -12,7 +12,7 @@ from lightning_hpu.diagnostics.places import Place
 CARD_GB = {"Gaudi 1": 32, "Gaudi 2": 96, "Gaudi 3": 128}
 EMULATION_CANNOT_TELL = (
     "speed, or how long a compilation takes",
-    "which operators a card lacks and runs on the CPU",
+    "which types an operator lacks on a card",
     "a card's exact rounding",
     "the memory that the graph compiler saves or adds",
 )

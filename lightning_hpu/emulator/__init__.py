@@ -40,7 +40,7 @@ def emulate(cards: int = 1) -> None:
 
     os.environ[_VARIABLE] = str(cards)
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch admits one kind of accelerator per process
-    _cards.installed = cards
+    _cards.install(cards)
     _install_bridge()
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(
@@ -77,6 +77,7 @@ class Counts:
     blocking_uploads: int
     uploaded_bytes: int
     downloaded_bytes: int
+    collective_stalls: int = 0
 
     def __sub__(self, earlier: "Counts") -> "Counts":
         return Counts(*(now - then for now, then in zip(astuple(self), astuple(earlier), strict=True)))

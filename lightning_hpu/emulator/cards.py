@@ -1,16 +1,38 @@
-"""The cards of the emulated host, and who holds them. A card is a lock file that all of a user's processes see."""
+"""The cards of the emulated host, and who holds them. Each job has a host of its own, which all its processes see."""
 
-import fcntl
+import hashlib
 import os
-import tempfile
+import socket
+import uuid
 import warnings
-from pathlib import Path
-from typing import IO
 
 PER_HOST = 8
 
+_HOST = "LIGHTNING_HPU_EMULATED_HOST"
+# What the ranks of one job have in common when mpirun, srun or torchrun starts them, by a variable that each sets.
+_LAUNCHERS = {
+    "PMIX_NAMESPACE": ("PMIX_NAMESPACE",),
+    "OMPI_MCA_ess_base_jobid": ("OMPI_MCA_ess_base_jobid",),
+    "SLURM_STEP_ID": ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+    **dict.fromkeys(("RANK", "LOCAL_RANK"), ("MASTER_ADDR", "MASTER_PORT")),
+}
+
 installed = 0
-_held: IO[str] | None = None
+_held: socket.socket | None = None
+
+
+def install(count: int) -> None:
+    """Join the host of this job. The processes that this one starts inherit it."""
+    global installed
+    installed = count
+    os.environ.setdefault(_HOST, _job())
+
+
+def _job() -> str:
+    for sign, names in _LAUNCHERS.items():
+        if sign in os.environ and names[-1] in os.environ:
+            return ":".join(os.environ.get(name, "") for name in names)
+    return uuid.uuid4().hex
 
 
 def visible_modules() -> list[int] | None:
@@ -39,33 +61,28 @@ def acquire() -> None:
 
 
 def is_busy(module: int) -> bool:
-    """Whether another process holds the card. Not for a process that holds one: closing the file would release it."""
-    with _open_lock(module) as lock:
-        try:
-            os.lockf(lock.fileno(), os.F_TEST, 0)
-        except OSError:
-            return True
-    return False
-
-
-def _open_lock(module: int) -> IO[str]:
-    folder = Path(tempfile.gettempdir()) / f"lightning_hpu-cards-{os.getuid()}"
-    folder.mkdir(mode=0o700, exist_ok=True)
-    return (folder / f"node{_node()}-module{module}").open("w")
+    claim = _claim(module)
+    if claim is not None:
+        claim.close()
+    return claim is None
 
 
 def _take(module: int) -> bool:
     global _held
-    if not 0 <= module < installed:
-        return False
-    lock = _open_lock(module)
+    _held = _claim(module) if 0 <= module < installed else None
+    return _held is not None
+
+
+def _claim(module: int) -> socket.socket | None:
+    """A card is a name in Linux's abstract socket namespace, which is freed with its holder and leaves no file."""
+    card = f"{os.getuid()} {os.environ[_HOST]} {_node()} {module}"
+    claim = socket.socket(socket.AF_UNIX)
     try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        claim.bind(f"\0lightning_hpu-{hashlib.sha256(os.fsencode(card)).hexdigest()}")
     except OSError:
-        lock.close()
-        return False
-    _held = lock
-    return True
+        claim.close()
+        return None
+    return claim
 
 
 def _node() -> str:

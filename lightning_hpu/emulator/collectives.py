@@ -1,8 +1,11 @@
-"""The `hccl` backend: gloo underneath, with HCCL's refusals and number formats."""
+"""The `hccl` backend: gloo underneath, with HCCL's refusals, number formats and barriers."""
 
+import atexit
 import os
+import time
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -56,7 +59,26 @@ def register() -> None:
 
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     core.acquire()
+    _destroy_groups_at_exit()
     return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+
+@cache
+def _destroy_groups_at_exit() -> None:
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def host_barrier(group: dist.ProcessGroup) -> None:
+    """Wait for all ranks without a time limit, and without noticing that one is gone."""
+    store, size = group.get_group_store(), group.size()
+
+    def meet(key: str, wait: bool) -> None:
+        everyone = -(-store.add(key, 1) // size) * size
+        while wait and store.add(key, 0) < everyone:
+            time.sleep(0.001)
+
+    meet("hccl/arrived", wait=True)
+    meet("hccl/passed", wait=group.rank() == 0)  # the store lives in rank 0, so that one leaves last
 
 
 def _kernel(name: str) -> Callable[..., Any]:
@@ -80,16 +102,25 @@ def _kernel(name: str) -> Callable[..., Any]:
         counters["collectives"] += 1
         counters["collective_bytes"] += sum(tensor.nbytes for tensor in outputs)
 
+        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if name == "barrier":
+            host_barrier(group)
+            return _finished(args[0])
+
         to_wire = _reducible if name in _REDUCTIONS else core.on_host
         on_wire = tree_map_only(Tensor, to_wire, arguments)
-        on_wire["process_group"] = _host_group(dist.ProcessGroup.unbox(arguments["process_group"])).boxed()
+        on_wire["process_group"] = _host_group(group).boxed()
         result = op(*on_wire.values())
         if name in _POINT_TO_POINT:
             return result
-        dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-        for output, received in zip(outputs, tree_leaves(on_wire[names[0]]), strict=True):
-            if received.dtype != output.dtype:
-                output.copy_(received)
+        work = result[-1] if isinstance(result, tuple) else result
+        pairs = zip(outputs, tree_leaves(on_wire[names[0]]), strict=True)
+        converted = [(output, received) for output, received in pairs if received.dtype != output.dtype]
+        if name == "allreduce_" and arguments.get("async_op", True) and not converted:
+            return args[0], core.under_way(work, _finished(args[0]), args[0])
+        dist.Work.unbox(work).wait()
+        for output, received in converted:
+            output.copy_(received)
         return (args[0], _finished(args[0])) if isinstance(result, tuple) else _finished(args[0])
 
     return collective

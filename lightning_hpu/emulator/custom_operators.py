@@ -8,7 +8,7 @@ _ADAMW = (
     " Tensor(c!)[] exp_avg_sq_vec, Tensor neg_step_t, float beta1, float beta2, float epsilon, {decay}) -> ()"
 )
 
-_operators = torch.library.Library("hpu", "DEF")
+_operators = torch.library.Library("hpu", "FRAGMENT")
 
 
 def register(lazy: bool) -> None:

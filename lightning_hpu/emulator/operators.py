@@ -5,10 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import SDPBackend
-
-from lightning_hpu.emulator.runtime import core
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _kernels = torch.library.Library("aten", "IMPL")
@@ -29,19 +26,8 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> tuple[Tensor, Ten
 
 @_kernel
 def _fused_sdp_choice(*args: Any, **options: Any) -> int:
-    """ATen calls this kernel directly, also with the fake tensors of a trace, which have no memory."""
-    if is_fake(args[0]):
-        return int(SDPBackend.MATH.value)
-    with torch._C._DisableTorchDispatch():  # the inside of a kernel is hidden from dispatch modes
-        return int(torch.ops.aten._fused_sdp_choice(*map(_host_alias, args), **options))
-
-
-def _host_alias(value: Any) -> Any:
-    if not (isinstance(value, Tensor) and value.device.type == "hpu"):
-        return value
-    with torch._C._AutoDispatchBelowADInplaceOrView():
-        alias = core.on_host(value)
-    return alias.requires_grad_() if value.requires_grad and not alias.is_inference() else alias
+    """Left to itself, a card computes attention step by step, in float32."""
+    return int(SDPBackend.MATH.value)
 
 
 @_kernel

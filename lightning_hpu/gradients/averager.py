@@ -20,10 +20,18 @@ class GradientAverager:
         wire_dtype: The type in which gradients travel.
         whole: One collective per buffer, however large.
         forward_order: Parameters in the order of their use. Buffers hold them in reverse, as their gradients arrive.
+        gapless: A buffer holds the gradients and nothing else, neither padding nor flags.
     """
 
-    def __init__(self, wire_dtype: torch.dtype, *, whole: bool = False, forward_order: Iterable[Tensor] = ()) -> None:
-        self._wire_dtype, self._whole = wire_dtype, whole
+    def __init__(
+        self,
+        wire_dtype: torch.dtype,
+        *,
+        whole: bool = False,
+        forward_order: Iterable[Tensor] = (),
+        gapless: bool = False,
+    ) -> None:
+        self._wire_dtype, self._whole, self._gapless = wire_dtype, whole, gapless
         self._depth = {id(parameter): depth for depth, parameter in enumerate(forward_order)}
         self._buffers: list[FlatGradients] = []
         self._owned: dict[Optimizer, list[FlatGradients]] = {}
@@ -80,7 +88,7 @@ class GradientAverager:
         self.release()
         for (group_owners, *_), group in groups.items():
             group.sort(key=lambda parameter: -self._depth.get(id(parameter), -1))
-            self._buffers.append(FlatGradients(group, self._wire_dtype, whole=self._whole))
+            self._buffers.append(FlatGradients(group, self._wire_dtype, whole=self._whole, gapless=self._gapless))
             for optimizer in group_owners:
                 self._owned.setdefault(optimizer, []).append(self._buffers[-1])
         self._members = {id(parameter): parameter for parameter in owners}

@@ -10,30 +10,26 @@ from torch import Tensor
 
 from lightning_hpu.gradients.overlap import Overlap
 from lightning_hpu.gradients.slices import Slices
+from lightning_hpu.gradients.unused import UsageFlags, UsageInStore
 
-_ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
-_LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
 _grad = attrgetter("grad")
 
 
 class FlatGradients:
-    """The gradients of some parameters as views of one buffer, which autograd adds into and which is averaged in place.
+    """The gradients of some parameters as views of a buffer, which autograd adds into and which is averaged in place.
 
-    After the gradients the buffer has one flag per parameter, set by the ranks that used it. So a parameter that no
-    rank used ends with no gradient, as in plain PyTorch, and optimizers leave it alone.
+    A parameter that no rank used ends with no gradient, as in plain PyTorch, and optimizers leave it alone.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool) -> None:
+    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
         self.parameters = parameters
         self.is_averaged = False
-        sizes = [*(p.numel() + -p.numel() % _ALIGNMENT for p in parameters), len(parameters)]
-        self._buffer = parameters[0].new_zeros(sum(sizes))
-        *pieces, self._flags = self._buffer.split(sizes)
-        self._views = [_shaped_like(p, piece) for p, piece in zip(parameters, pieces, strict=True)]
+        self._slices = Slices(parameters, wire_dtype, whole=whole, gapless=gapless)
+        self._views = self._slices.views
         # Views given out as zeros, with their version then. One whose version has moved on was used.
         self._blank: dict[int, int] = {}
-        whole = whole or self._buffer.nbytes < len(parameters) * _LEAST_MEAN_BYTES
-        self._slices = Slices(self._buffer, wire_dtype, whole=whole)
+        spare = self._slices.spare
+        self._usage = UsageInStore(self._slices.wait_on_host) if spare is None else UsageFlags(spare)
         self.overlap = Overlap(self._slices, parameters, self._views) if len(self._slices) > 1 else None
         self._guarded_type = type("LocalGradient", (_LocalGradient,), {"average": weakref.WeakMethod(self.average)})
         self._is_guarded = False
@@ -54,7 +50,7 @@ class FlatGradients:
                 view.copy_(grad.detach().to_dense())
             parameter.grad = view
         if len(missing) == len(self._views):
-            self._buffer.zero_()
+            self._slices.zero()
         elif missing:
             torch._foreach_zero_([self._views[index] for index in missing])
         for index in missing:
@@ -67,25 +63,16 @@ class FlatGradients:
             self.overlap.end()
         if self._is_guarded or not all(map(is_, map(_grad, self.parameters), self._views)):
             self.attach()
-        unused_here = self._unused()
-        if unused_here:
-            flags = torch.ones(len(self._views)).index_fill_(0, torch.tensor(unused_here), 0)
-            self._flags.copy_(flags, non_blocking=True)
-        else:
-            self._flags.fill_(1)
+        unused = self._unused()
+        trainable = [index for index in unused if self.parameters[index].requires_grad]
+        self._usage.report(trainable)
         self._slices.finish()
-        if unused_here:
-            self._drop_unless_used_elsewhere(unused_here)
+        used_elsewhere = self._usage.used_elsewhere(trainable) if trainable else set()
+        for index in unused:
+            if index not in used_elsewhere:
+                self.parameters[index].grad = None
         self._blank.clear()
         self.is_averaged = True
-
-    def _drop_unless_used_elsewhere(self, indices: list[int]) -> None:
-        # Reading the flags makes the host wait, so only a rank that lacks a gradient reads them.
-        in_doubt = any(self.parameters[index].requires_grad for index in indices)
-        used_elsewhere = self._flags.tolist() if in_doubt else None
-        for index in indices:
-            if not (used_elsewhere and used_elsewhere[index]):
-                self.parameters[index].grad = None
 
     def average_on_first_use(self) -> None:
         self._guard(not self.is_averaged)
@@ -135,9 +122,3 @@ class _LocalGradient(Tensor):
                     kind.average()()
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **(kwargs or {}))
-
-
-def _shaped_like(parameter: Tensor, piece: Tensor) -> Tensor:
-    strides = torch.empty_like(parameter, device="meta").stride()  # keeps channels-last
-    # `.data` gives each view a version counter of its own.
-    return piece.as_strided(parameter.shape, strides).data

@@ -42,20 +42,17 @@ class Overlap:
             return
         if index in self._arrived:
             self._has_repeats = True
-            if self._slices.has_started(self._offset(index)):
+            if self._slices.has_started(index):
                 raise RuntimeError(
                     "A parameter got a second gradient in one backward pass, after the first had been sent. Use"
                     " `checkpoint(..., use_reentrant=False)`, or pass `overlap=False` to the strategy."
                 )
         self._arrived.add(index)
         if self._passes and not self._has_repeats:
-            # The last slice holds the flags, so it always waits for the end.
+            # The last slice waits for the end, when it is known which parameters are unused.
             while self._complete < len(self._views) - 1 and self._is_final(self._complete):
                 self._complete += 1
-            self._slices.start(self._offset(self._complete))
+            self._slices.start(self._complete)
 
     def _is_final(self, index: int) -> bool:
         return index in self._arrived or not self._parameters[index].requires_grad
-
-    def _offset(self, index: int) -> int:
-        return int(self._views[index].storage_offset())

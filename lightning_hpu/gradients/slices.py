@@ -1,56 +1,96 @@
-"""Averages a buffer in slices, so that its start can travel while the backward pass still fills the rest."""
+"""The memory of some gradients, in slices, so that the first can travel while the backward pass fills the rest."""
 
 from bisect import bisect_right
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# Smaller slices would pay more in latency than they hide.
-_LEAST_BYTES, _MOST_SLICES = 8 << 20, 8
+_ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
+_LEAST_BYTES, _MOST_SLICES = 8 << 20, 8  # smaller slices would pay more in latency than they hide
+_LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
 
 _Transfer = tuple[Tensor, Tensor, Any]  # a slice, the same in the wire's type, and its collective
 
 
 class Slices:
-    """Every rank starts the same collectives in the same order. When it starts them is its own affair."""
+    """Every rank starts the same collectives in the same order. When it starts them is its own affair.
 
-    def __init__(self, buffer: Tensor, wire_dtype: torch.dtype, *, whole: bool) -> None:
-        count = 1 if whole else min(buffer.nbytes // _LEAST_BYTES, _MOST_SLICES)
-        self._slices = buffer.chunk(count) if count > 1 else (buffer,)
-        self._ends = list(accumulate(map(len, self._slices)))
-        keeps_type = wire_dtype == torch.float32 or buffer.is_complex()
-        self._wire_dtype = torch.promote_types(buffer.dtype, torch.float32) if keeps_type else wire_dtype
+    Each slice has a storage of its own, because on a card a collective holds up every use of its storage.
+
+    Attributes:
+        views: Each parameter's gradient.
+        spare: One element per parameter at the end of the last slice, or none if the slices are to be `gapless`.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
+        self._ends = [len(parameters)] if whole else _ends([parameter.nbytes for parameter in parameters])
+        self._slices: list[Tensor] = []
+        self.views: list[Tensor] = []
+        alignment, spare = (1, 0) if gapless else (_ALIGNMENT, len(parameters))
+        for start, end in pairwise([0, *self._ends]):
+            self._add_slice(parameters[start:end], alignment, spare if end == len(parameters) else 0)
+        self.spare = None if gapless else self._slices[-1][-spare:]
+        dtype = parameters[0].dtype
+        keeps_type = wire_dtype == torch.float32 or dtype.is_complex
+        self._wire_dtype = torch.promote_types(dtype, torch.float32) if keeps_type else wire_dtype
         self._ranks = torch.tensor(dist.get_world_size(), dtype=torch.float32, device="cpu")  # spares a conversion
         self._under_way: list[_Transfer] = []
+
+    def _add_slice(self, parameters: Sequence[Tensor], alignment: int, spare: int) -> None:
+        *offsets, size = accumulate((p.numel() + -p.numel() % alignment for p in parameters), initial=0)
+        buffer = parameters[0].new_zeros(max(size + spare, 1))
+        self._slices.append(buffer)
+        for parameter, offset in zip(parameters, offsets, strict=True):
+            strides = torch.empty_like(parameter, device="meta").stride()  # keeps channels-last
+            # `.data` gives each view a version counter of its own.
+            self.views.append(buffer.as_strided(parameter.shape, strides, offset).data)
 
     def __len__(self) -> int:
         return len(self._slices)
 
-    def start(self, ready: int) -> None:
-        """Start the slices that lie within the first `ready` elements."""
-        for index in range(len(self._under_way), bisect_right(self._ends, ready)):
-            self._under_way.append(self._reduce(self._slices[index], async_op=True))
+    def zero(self) -> None:
+        for buffer in self._slices:
+            buffer.zero_()
 
-    def has_started(self, element: int) -> bool:
-        return bool(self._under_way) and element < self._ends[len(self._under_way) - 1]
+    def start(self, ready: int) -> None:
+        """Start the slices that lie within the first `ready` gradients."""
+        for index in range(len(self._under_way), bisect_right(self._ends, ready)):
+            self._under_way.append(self._send(self._slices[index], async_op=True))
+
+    def has_started(self, gradient: int) -> bool:
+        return bool(self._under_way) and gradient < self._ends[len(self._under_way) - 1]
 
     def finish(self) -> None:
         if len(self._slices) == 1:
-            return _receive(*self._reduce(self._slices[0], async_op=False))
+            return self._receive(*self._send(self._slices[0], async_op=False))
         self.start(self._ends[-1])
         while self._under_way:
-            _receive(*self._under_way.pop(0))
+            self._receive(*self._under_way.pop(0))
 
-    def _reduce(self, piece: Tensor, async_op: bool) -> _Transfer:
-        wire = piece if piece.dtype == self._wire_dtype else piece.to(self._wire_dtype)
-        return piece, wire, dist.all_reduce(wire.div_(self._ranks), async_op=async_op)
+    def wait_on_host(self) -> None:
+        """After `finish`: return when the last collective has ended, which every rank must then have begun."""
+        self._slices[-1][:1].cpu()
+
+    def _send(self, buffer: Tensor, async_op: bool) -> _Transfer:
+        wire = buffer if buffer.dtype == self._wire_dtype else buffer.to(self._wire_dtype)
+        return buffer, wire, dist.all_reduce(wire, async_op=async_op)
+
+    def _receive(self, buffer: Tensor, wire: Tensor, work: Any) -> None:
+        if work is not None:
+            work.wait()
+        wire.div_(self._ranks)  # only now: the lazy bridge's shortcut needs the buffer as its views have filled it
+        if wire is not buffer:
+            buffer.copy_(wire)
 
 
-def _receive(piece: Tensor, wire: Tensor, work: Any) -> None:
-    if work is not None:
-        work.wait()
-    if wire is not piece:
-        piece.copy_(wire)
+def _ends(sizes: list[int]) -> list[int]:
+    """After how many gradients each slice ends. The slices are as equal as whole gradients allow."""
+    total = sum(sizes)
+    count = min(total // _LEAST_BYTES, _MOST_SLICES) if total >= len(sizes) * _LEAST_MEAN_BYTES else 1
+    filled = list(accumulate(sizes, initial=0))
+    nearest = {min(range(len(filled)), key=lambda n: abs(filled[n] - total * part / count)) for part in range(1, count)}
+    return sorted((nearest - {0}) | {len(sizes)})

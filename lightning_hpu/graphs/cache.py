@@ -4,6 +4,7 @@ Each new kind of input first runs as usual, as a trial; it is captured when it c
 trial runs as Python from then on, with a warning, and its parts are tried in its place.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -15,11 +16,14 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torchmetrics import Metric
 
+from lightning_hpu._core import torch_internals
 from lightning_hpu.graphs import fitness
 from lightning_hpu.graphs.replay import RecordedCall
 
 # Past this many inputs that never came again, something such as a step number is among them.
 _MOST_TRIALS = 256
+# A module whose tensors move this often without a replay in between moves them in every step.
+_MOST_MOVES = 3
 
 
 class GraphCache:
@@ -32,6 +36,8 @@ class GraphCache:
         self._enabled = {True: training, False: inference}  # by whether gradients are on
         self._names: dict[nn.Module, str] = {}
         self._calls: dict[nn.Module, dict[Hashable, list[RecordedCall]]] = {}
+        self._addresses: dict[nn.Module, list[int]] = {}
+        self._moves: Counter[nn.Module] = Counter()
         self._on_trial: list[nn.Module] = []  # the running modules, outermost first
         self._is_capturing = False
         self._has_warned_full = False
@@ -55,7 +61,10 @@ class GraphCache:
         if self._on_trial:
             return self._run_within_trial(module, run)
         wanted = module in self._calls and self._enabled[torch.is_grad_enabled()]
-        if self.paused or self._is_capturing or not wanted or fitness.is_checkpointing():
+        if self.paused or self._is_capturing or not wanted or torch_internals.has_saved_tensor_hooks():
+            return run()
+        self._forget_if_moved(module)
+        if module not in self._calls:
             return run()
         leaves, layout = tree_flatten((args, kwargs))
         if not all(map(fitness.is_replayable, leaves)):
@@ -67,6 +76,7 @@ class GraphCache:
         key = layout, *map(_describe, leaves), _modes(), fitness.python_state(module)
         recorded = self._calls[module].get(key)
         if idle := next((call for call in recorded or () if not call.is_busy), None):
+            self._moves[module] = 0
             return idle(inputs)
         if self._is_full():
             return run()
@@ -74,6 +84,17 @@ class GraphCache:
             return self._try(module, key, run, inputs)
         recorded.append(self._capture(module, leaves, layout, inputs))
         return recorded[-1](inputs)
+
+    def _forget_if_moved(self, module: nn.Module) -> None:
+        addresses = fitness.addresses(module)
+        if self._addresses.setdefault(module, addresses) == addresses:
+            return
+        self._addresses[module] = addresses
+        self.size -= sum(map(len, self._calls[module].values()))
+        self._calls[module] = {}
+        self._moves[module] += 1
+        if self._moves[module] >= _MOST_MOVES:
+            self._reject([module], "keeps getting new tensors (write `tensor.copy_(x)` for `tensor.data = x`)")
 
     def _try(self, module: nn.Module, key: Hashable, run: Any, inputs: Sequence[Tensor]) -> Any:
         self._calls[module][key] = []
@@ -86,9 +107,7 @@ class GraphCache:
         return result
 
     def _run_within_trial(self, module: nn.Module, run: Any) -> Any:
-        # A custom autograd function turns forward gradients off: that is reentrant checkpointing.
-        reentrant = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-        if fitness.is_checkpointing() or reentrant:
+        if torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_autograd_function():
             self._reject(self._on_trial, "uses gradient checkpointing")
         self._on_trial.append(module)
         try:
@@ -104,7 +123,7 @@ class GraphCache:
 
         self._is_capturing = True
         try:
-            call = RecordedCall(run_on, inputs)
+            call = RecordedCall(run_on, inputs, object_to=partial(self._reject, [module]))
         finally:
             self._is_capturing = False
         self.size += 1

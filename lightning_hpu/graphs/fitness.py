@@ -15,7 +15,7 @@ from lightning_hpu import bridge, stalls
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl"} - {"training", *_HOOKS}
+_BOOKKEEPING = {*vars(nn.Module()), "_compiled_call_impl", *bridge.ADDED_ATTRIBUTES} - {"training", *_HOOKS}
 _STALLS = {"host_read": "reads a value from the card", "dynamic_shape": "has a shape that depends on values"}
 
 
@@ -40,9 +40,14 @@ def _summary(value: Any) -> Hashable:
     return len(value) if isinstance(value, list | dict | set) else id(value)
 
 
-def is_checkpointing() -> bool:
-    """Whether activations are being dropped or moved, to be made again in the backward pass."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+def addresses(module: nn.Module) -> list[int]:
+    """Where the module's tensors lie. A graph goes on reading there after `tensor.data = ...` has moved one."""
+    held = (value for part in module.modules() for kind in _tensor_holders(part) for value in kind.values())
+    return [value.data_ptr() for value in held if isinstance(value, Tensor)]
+
+
+def _tensor_holders(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return module._parameters, module._buffers, vars(module)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -55,9 +60,14 @@ def has_hooks(module: nn.Module) -> bool:
 @contextmanager
 def watch_operators(object_to: Callable[[str], None]) -> Iterator[None]:
     """Report each operator that a replay would get wrong, while the module that calls it is running."""
+    fallbacks = bridge.cpu_fallbacks()
 
     def observe(func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if stall := stalls.classify(func, args, kwargs, result):
+        nonlocal fallbacks
+        earlier, fallbacks = fallbacks, bridge.cpu_fallbacks()
+        if fallbacks != earlier:
+            object_to(f"runs `{func.overloadpacket.__name__}` on the CPU at {stalls.calling_line()}")
+        elif stall := stalls.classify(func, args, kwargs, result):
             object_to(f"{_STALLS[stall]} at {stalls.calling_line()}")
         elif func.namespace in ("c10d", "_c10d_functional") and not bridge.captures_collectives():
             object_to("talks to other ranks without PT_HPU_ENABLE_LAZY_COLLECTIVES=true")

@@ -17,9 +17,13 @@ class RecordedCall:
     """Owns the graphs' buffers. Callers get copies, so what they keep survives the next replay.
 
     Capturing also executes, so it stands in for the first replay: running statistics and random draws advance once.
+    `object_to` is given the reason if the backward pass turns out to be one that cannot be captured.
     """
 
-    def __init__(self, function: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, function: Callable[[Sequence[Tensor]], Any], inputs: Sequence[Tensor], object_to: Callable[[str], None]
+    ) -> None:
+        self._object_to = object_to
         self._inputs = [given.detach().clone().requires_grad_(given.requires_grad) for given in inputs]
         # Saved tensors are buffers that replays refill, so autograd must not check their versions.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved), _capture() as self._forward:
@@ -50,23 +54,35 @@ class RecordedCall:
 
     def _run_backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
         arrived = {index: grad for index, grad in enumerate(grads) if grad is not None}
-        sources = [*self._inputs, *self._parameters]
         key = tuple(arrived)
         if key in self._backward:
             graph, buffers, results = self._backward[key]
             _fill(buffers, list(arrived.values()))
             graph.replay()
         else:
-            buffers = [grad.clone() for grad in arrived.values()]
-            wanted = [source for source in sources if source.requires_grad]
-            with _capture() as graph:
-                outputs = [self._outputs[index] for index in arrived]
-                found = iter(torch.autograd.grad(outputs, wanted, buffers, retain_graph=True, allow_unused=True))
-            results = [next(found) if source.requires_grad else None for source in sources]
-            self._backward[key] = graph, buffers, results
+            results = self._try_and_capture_backward(key, [grad.clone() for grad in arrived.values()])
         # Autograd may keep an input's gradient. A parameter's it copies or adds, since we still refer to it.
         split = len(self._inputs)
         return [*(None if grad is None else grad.clone() for grad in results[:split]), *results[split:]]
+
+    def _try_and_capture_backward(self, outputs: tuple[int, ...], buffers: list[Tensor]) -> Sequence[Tensor | None]:
+        """A fallback to the CPU would be fatal within a capture, and the forward pass does not show it."""
+        fallbacks = bridge.cpu_fallbacks()
+        results = self._differentiate(outputs, buffers)
+        if fallen := [name for name, count in bridge.cpu_fallbacks().items() if count != fallbacks.get(name)]:
+            self._object_to(f"runs `{fallen[0]}` on the CPU in its backward pass")
+            return results
+        with _capture() as graph:
+            results = self._differentiate(outputs, buffers)
+        self._backward[outputs] = graph, buffers, results
+        return results
+
+    def _differentiate(self, outputs: tuple[int, ...], grads: list[Tensor]) -> list[Tensor | None]:
+        sources = [*self._inputs, *self._parameters]
+        wanted = [source for source in sources if source.requires_grad]
+        ends = [self._outputs[index] for index in outputs]
+        found = iter(torch.autograd.grad(ends, wanted, grads, retain_graph=True, allow_unused=True))
+        return [next(found) if source.requires_grad else None for source in sources]
 
 
 class _Lease:

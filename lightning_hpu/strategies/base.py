@@ -3,23 +3,25 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from lightning.fabric.utilities.apply_func import _TransferableDataType, move_data_to_device
+from lightning.fabric.utilities.apply_func import _TransferableDataType
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.io.wrapper import _WrappingCheckpointIO
+from lightning.pytorch.profilers import PyTorchProfiler
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
-from lightning_hpu import bridge, config, optim
+from lightning_hpu import bridge, config, optim, profiler
+from lightning_hpu._core import foreach, kernels, parameters
 from lightning_hpu.accelerator import HPUAccelerator
 from lightning_hpu.checkpoint import HPUCheckpointIO
 from lightning_hpu.compilation import CompiledRegions
@@ -40,6 +42,7 @@ class HPUStrategy(Strategy):
         config.export_autocast_lists(self.gaudi_config, os.environ, too_late=bridge.is_loaded())
         super().__init__(*args, **kwargs)
         self._speed_up: GraphCache | CompiledRegions | None = None
+        self._optimizer_hooks: list[RemovableHandle] = []
 
     def _check_switches(self) -> None:
         config.check_against_bridge(self.gaudi_config)
@@ -65,9 +68,14 @@ class HPUStrategy(Strategy):
 
     @override
     def setup(self, trainer: pl.Trainer) -> None:
+        switches, model = self.gaudi_config, trainer.lightning_module
+        kernels.configure(kernels.Settings(switches.use_fused_attention, switches.autocast_policy == "safe"))
         super().setup(trainer)
         loops.log_outside_autocast(trainer)
-        switches, model = self.gaudi_config, trainer.lightning_module
+        if switches.torch_compile or model._compiler_ctx is not None:
+            loops.evaluate_without_inference_mode(trainer)  # under which the bridge fails to compile some models
+        if isinstance(given := getattr(trainer, "profiler", None), PyTorchProfiler):
+            profiler.repair_export(given.profiler)
         owners = model, getattr(trainer, "datamodule", None)
         self._user_moves_batches = any(is_overridden("transfer_batch_to_device", owner) for owner in owners)
         if switches.use_torch_autocast and self.precision_plugin.precision == "32-true":
@@ -82,6 +90,15 @@ class HPUStrategy(Strategy):
             )
         bridge.mark_step()
 
+    @override
+    def model_to_device(self) -> None:
+        if bridge.is_lazy():
+            assert self.lightning_module is not None
+            parameters.require_initialized(self.lightning_module)
+            parameters.move(self.lightning_module, self.root_device)
+        else:
+            super().model_to_device()  # type: ignore[safe-super]
+
     def speed_up(self, module: nn.Module) -> None:
         """Graph or compile, as the switches say, a module that the LightningModule calls but does not contain.
 
@@ -95,12 +112,17 @@ class HPUStrategy(Strategy):
         super().setup_optimizers(trainer)
         if self.gaudi_config.use_fused_adam:
             optim.fuse_adamw(self.optimizers)
+        for optimizer in self.optimizers:
+            self._optimizer_hooks += foreach.step_with(optimizer, trainer.lightning_module)
         if self.gaudi_config.use_fused_clip_norm and trainer.gradient_clip_algorithm == "value":
             raise MisconfigurationException("`use_fused_clip_norm` clips by norm. Turn it off to clip by value.")
 
     @override
     def teardown(self) -> None:
         self._undo_switches()
+        model = self.lightning_module
+        if model is not None and bridge.is_lazy() and not all(parameter.is_cpu for parameter in model.parameters()):
+            parameters.move(model, torch.device("cpu"))  # Lightning's `cpu()` would untie them
         super().teardown()
 
     def _undo_switches(self) -> None:
@@ -108,17 +130,16 @@ class HPUStrategy(Strategy):
             self._speed_up.remove()
             self._speed_up = None
         optim.unfuse_adamw(self.optimizers)
+        while self._optimizer_hooks:
+            self._optimizer_hooks.pop().remove()
+        kernels.configure(kernels.Settings())
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        if self._user_moves_batches:
-            return super().batch_to_device(batch, device, dataloader_idx)
-        # Lightning never waits for the copy, but the bridge may read the source long after the call has returned.
-        return _moved(batch, device or self._batch_device, self.gaudi_config.non_blocking_data_copy)
-
-    @cached_property
-    def _batch_device(self) -> torch.device:
-        return self.root_device  # which reads the environment each time
+        if not (self._user_moves_batches or self.gaudi_config.non_blocking_data_copy):
+            # Lightning never waits for the copy, but the bridge may read the source long after the call has returned.
+            batch = _with_tensors_on(device or self.root_device, batch)
+        return super().batch_to_device(batch, device, dataloader_idx)
 
     # Step boundaries. In lazy mode the card starts only at a boundary, and a graph that repeats is compiled once.
 
@@ -126,6 +147,13 @@ class HPUStrategy(Strategy):
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
         bridge.mark_step()  # keeps what logging and callbacks left behind out of the model's graph
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        if not torch.is_autocast_enabled("hpu"):
+            return super().backward(*args, **kwargs)
+        with torch.autocast("hpu", enabled=False):  # `manual_backward` is called within the step
+            return super().backward(*args, **kwargs)
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
@@ -183,14 +211,9 @@ class HPUStrategy(Strategy):
         strategy_registry.register(cls.strategy_name, cls, description=cls.__doc__, override=True)  # type: ignore[attr-defined]
 
 
-def _moved(batch: Any, device: torch.device, non_blocking: bool) -> Any:
-    def move(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return item.to(device, non_blocking=non_blocking)
-        # An object with a `to` of its own, which need not know `non_blocking`.
-        return move_data_to_device(apply_to_collection(item, Tensor, move, allow_frozen=True), device)
-
-    return apply_to_collection(batch, (Tensor, _TransferableDataType), move)
+def _with_tensors_on(device: torch.device, batch: Any) -> Any:
+    """An object with a `to` of its own is left for Lightning to call."""
+    return apply_to_collection(batch, _TransferableDataType, lambda x: x.to(device) if isinstance(x, Tensor) else x)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_hpu import bridge
+from lightning_hpu.gradients import GradientAverager
 from lightning_hpu.strategies.fast_ddp import FastDDPStrategy
 from lightning_hpu.strategies.parallel import HPUParallelBase
 
@@ -18,9 +19,16 @@ class HPUFastDDPStrategy(HPUParallelBase, FastDDPStrategy):
     strategy_name = "hpu_fast_ddp"
 
     @override
-    def _can_overlap(self, model: nn.Module) -> bool:
-        """In lazy mode, each collective would cut the backward graph."""
-        return not bridge.is_lazy() and super()._can_overlap(model)
+    def _averager(self, model: nn.Module) -> GradientAverager:
+        if not bridge.is_lazy():
+            return super()._averager(model)
+        # Each collective would cut the backward graph, and the bridge has a shortcut for a buffer without gaps.
+        return GradientAverager(self._wire_dtype, whole=True, forward_order=model.parameters(), gapless=True)
+
+    @override
+    def teardown(self) -> None:
+        self._gradients.release()  # while the parameters are those on the card
+        super().teardown()
 
 
 class HPUDDPStrategy(HPUParallelBase):

@@ -3,6 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import nn
 from typing_extensions import override
 
-from lightning_hpu import optim
+from lightning_hpu import bridge, optim
+from lightning_hpu._core import parameters
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.strategies import deepspeed_config, deepspeed_weights
 from lightning_hpu.strategies.deepspeed_base import DeepSpeedWithoutCUDA
@@ -97,8 +99,6 @@ class HPUDeepSpeedStrategy(ShardedStrategy, DeepSpeedWithoutCUDA):
 
     @override
     def init_deepspeed(self) -> None:
-        import deepspeed
-
         model = self.lightning_module
         assert model is not None
         if self._layer_sync and model.trainer.training:
@@ -107,10 +107,23 @@ class HPUDeepSpeedStrategy(ShardedStrategy, DeepSpeedWithoutCUDA):
             if parameter.is_floating_point() and not is_zero_partitioned(parameter):
                 parameter.data = parameter.data.to(self.precision_plugin._desired_dtype)  # type: ignore[attr-defined]
         if self.zero_stage_3:
-            # One parameter at a time. The engine would first put the whole model on the card.
-            deepspeed.zero.Init(module=model, remote_device=self.remote_device, config_dict_or_path=self.config)
+            self._partition(model)
         self.model_to_device()
         super().init_deepspeed()
+
+    def _partition(self, model: nn.Module) -> None:
+        """One parameter at a time. The engine would first put the whole model on the card."""
+        import deepspeed
+
+        partition = partial(deepspeed.zero.Init, remote_device=self.remote_device, config_dict_or_path=self.config)
+
+        def partition_one(parameter: nn.Parameter) -> None:
+            if not is_zero_partitioned(parameter):
+                partition(module=nn.ParameterList([parameter]))
+
+        if bridge.is_lazy():  # where DeepSpeed's own way to move a parameter, through `.data`, loses it
+            parameters.convert_parameters(model, lambda values: values.to(self.root_device), then=partition_one)
+        partition(module=model)
 
     @override
     def _init_optimizers(self) -> Any:
@@ -171,6 +184,8 @@ class HPUDeepSpeedStrategy(ShardedStrategy, DeepSpeedWithoutCUDA):
             weights.update({name: own[name] for name in weights if is_zero_partitioned(own.get(name))})
             checkpoint.pop("optimizer_states", None)
             return self._save_file(checkpoint, filepath, storage_options)
+        # The engine knows the parameters by identity, and in lazy mode each move has replaced them.
+        self._trained.param_names.update({p: name for name, p in self._trained.module.named_parameters()})
         rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
         with self._checkpoint_folder(filepath, storage_options, marker="zero_to_fp32.py") as folder:
             self._trained.save_checkpoint(

@@ -70,8 +70,7 @@ class FastDDPStrategy(SupervisedStrategy):
     def configure_ddp(self) -> None:
         assert self.model is not None
         _sync_module_states(self.model)
-        whole = not (self._overlap and self._can_overlap(self.model))
-        self._gradients = GradientAverager(self._wire_dtype, whole=whole, forward_order=self.model.parameters())
+        self._gradients = self._averager(self.model)
         self._saved_buffers = [
             (module, name)
             for module in self.model.modules()
@@ -79,11 +78,12 @@ class FastDDPStrategy(SupervisedStrategy):
             if name not in module._non_persistent_buffers_set
         ]
 
-    def _can_overlap(self, model: nn.Module) -> bool:
+    def _averager(self, model: nn.Module) -> GradientAverager:
         # Ranks that use different parameters would start their slices between different collectives of the model's.
         has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         may_edit_gradients = is_overridden("backward", self.lightning_module)
-        return not (has_collectives or may_edit_gradients)
+        whole = not self._overlap or has_collectives or may_edit_gradients
+        return GradientAverager(self._wire_dtype, whole=whole, forward_order=model.parameters())
 
     @override
     @contextmanager

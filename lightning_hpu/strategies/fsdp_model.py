@@ -14,6 +14,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from lightning_hpu._core import torch_internals
 from lightning_hpu.accelerator import CARD
 
 Policy = set[type[nn.Module]] | list[type[nn.Module]] | ModuleWrapPolicy | Callable[..., bool]
@@ -50,6 +51,7 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     for part in root.modules():
         if isinstance(part, FSDPModule):
             part.set_force_sum_reduction_for_comms(True)  # HCCL has no average
+    torch_internals.wait_for_prefetch_on_own_stream(root)
     for parameter in whole:
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(_average_gradient)

@@ -14,6 +14,7 @@ from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 from typing_extensions import override
 
 from lightning_hpu import bridge
+from lightning_hpu._core.distributed.supervision import supervisor
 from lightning_hpu.accelerator import MODULE_ID
 
 _SUPERVISOR = "LIGHTNING_HPU_SUPERVISOR"  # the process id of rank 0, in the ranks that it started
@@ -22,9 +23,9 @@ _GRACE_SECONDS = 3.0
 
 
 class SupervisingLauncher(_SubprocessScriptLauncher):
-    """When a rank fails, its peers wait in a collective, on a card for half an hour. This ends them instead."""
+    """Ends the ranks that it started when one of them has ended with an error, or was killed."""
 
-    _has_failed = False
+    _has_failed = False  # in the last run of any Trainer
     _is_ending_ranks = False
 
     @override
@@ -33,13 +34,14 @@ class SupervisingLauncher(_SubprocessScriptLauncher):
         if not self.cluster_environment.creates_processes_externally:
             self._start_ranks()
         elif _SUPERVISOR in os.environ:
-            _end_with_supervisor(int(os.environ.pop(_SUPERVISOR)))
+            _end_with_parent(int(os.environ.pop(_SUPERVISOR)))
         _set_num_threads_if_needed(num_processes=self.num_processes)
-        self._has_failed = False
+        SupervisingLauncher._has_failed = False
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            self._has_failed = True
+            SupervisingLauncher._has_failed = True
+            supervisor.note_failure(error)
             if self.procs and isinstance(error, RuntimeError) and "gloo" in str(error).lower():
                 # Only the echo of another rank's end. Let the watcher report that one.
                 time.sleep(_GRACE_SECONDS)
@@ -95,12 +97,12 @@ def _holds_card() -> bool:
     return bridge.is_loaded() and bool(bridge.hpu().is_initialized())
 
 
-def _end_with_supervisor(supervisor: int) -> None:
+def _end_with_parent(parent: int) -> None:
     """Covers the one case that rank 0 cannot: being killed itself."""
 
     def watch() -> None:
-        while os.getppid() == supervisor:
+        while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
         os._exit(1)
 
-    threading.Thread(target=watch, name="supervisor-watcher", daemon=True).start()
+    threading.Thread(target=watch, name="parent-watcher", daemon=True).start()

@@ -1,4 +1,4 @@
-"""Two things that Lightning's loops do in every step and that suit no card. Both change one Trainer only."""
+"""What Lightning's loops do that suits no card. Each function changes one Trainer only."""
 
 import signal
 from typing import Any
@@ -11,7 +11,7 @@ _STEPS_WITHOUT_LOGGING = 50
 
 
 def log_outside_autocast(trainer: pl.Trainer) -> None:
-    """`self.log` multiplies each value by the batch size, and the card's autocast would round that to 16 bits."""
+    """`self.log` multiplies each value by the batch size, and the vendor's autocast would round that to 16 bits."""
     training = trainer.fit_loop.epoch_loop
     for loop in (training, training.val_loop, trainer.validate_loop, trainer.test_loop):
         results: Any = loop._results
@@ -27,6 +27,12 @@ def _without_autocast(function: Any) -> Any:
             return function(*args)
 
     return wrapper
+
+
+def evaluate_without_inference_mode(trainer: pl.Trainer) -> None:
+    """Lightning then uses `no_grad`, as it always does for the validation within `fit`."""
+    for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+        loop.inference_mode = False
 
 
 def agree_on_sigterm_at_logging_steps(trainer: Any) -> None:

@@ -11,6 +11,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
 from typing_extensions import override
 
+from lightning_hpu._core.distributed.supervision import supervisor
 from lightning_hpu.accelerator import CARD
 from lightning_hpu.strategies import cluster, loops
 from lightning_hpu.strategies.base import HPUStrategy
@@ -39,17 +40,22 @@ class SupervisedStrategy(DDPStrategy):
             return tensor
         name = _op_name(reduce_op)
         op = "SUM" if name in ("MEAN", "AVG") else name
-        value = tensor.to(self.root_device)
         size = dist.get_world_size(group)
-        if value.is_floating_point() or op not in _LOCALLY:
+        if tensor.is_floating_point() or tensor.is_complex() or op not in _LOCALLY:
+            value = tensor.to(self.root_device)
             dist.all_reduce(value, getattr(dist.ReduceOp, op), group)
         else:
-            gathered = [torch.empty_like(value) for _ in range(size)]
-            dist.all_gather(gathered, value.contiguous(), group)
-            value = _LOCALLY[op](torch.stack(gathered), 0).to(value.dtype)  # type: ignore[operator]
+            value = _LOCALLY[op](self._gather_on_host(tensor, group), 0).to(tensor.dtype)  # type: ignore[operator]
         if op != name:
             value = value.div_(size) if value.is_floating_point() else value / size
         return tensor.copy_(value) if value.dtype == tensor.dtype else value.to(tensor.device)
+
+    def _gather_on_host(self, numbers: Tensor, group: Any) -> Tensor:
+        """A card computes whole numbers in 32 bits, so they travel in halves and are put together on the host."""
+        halves = numbers.cpu().long().flatten().contiguous().view(torch.int32).to(self.root_device)
+        gathered = [torch.empty_like(halves) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(gathered, halves, group)
+        return torch.cat(gathered).cpu().view(torch.int64).view(len(gathered), *numbers.shape)
 
 
 def _op_name(op: Any) -> str:
@@ -83,6 +89,7 @@ class HPUParallelBase(HPUStrategy, SupervisedStrategy):
         self._process_group_backend = self._get_process_group_backend()
         assert self.cluster_environment is not None
         _init_dist_connection(self.cluster_environment, self._process_group_backend, timeout=self._timeout)
+        supervisor.start()
 
     @override
     def _get_process_group_backend(self) -> str:

@@ -15,7 +15,7 @@ from lightning.fabric.utilities.types import _PATH
 from typing_extensions import override
 
 from lightning_hpu.checkpoint import HPUCheckpointIO
-from lightning_hpu.strategies import shards
+from lightning_hpu.strategies import loops, shards
 from lightning_hpu.strategies.parallel import HPUParallelBase
 
 
@@ -51,8 +51,7 @@ class ShardedStrategy(HPUParallelBase):
     def setup(self, trainer: pl.Trainer) -> None:
         super().setup(trainer)
         # Buffers that the engines allocate in inference mode could never be trained with.
-        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            loop.inference_mode = False
+        loops.evaluate_without_inference_mode(trainer)
 
     @override
     def teardown(self) -> None:

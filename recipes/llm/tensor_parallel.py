@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lightning_hpu.utilities import convert_parameters
+
 from ..common.errors import RecipeError
 
 
@@ -28,9 +30,8 @@ def split(model: Any, size: int, device: torch.device, dtype: torch.dtype) -> An
             deepspeed.init_inference(model, tensor_parallel=layout, dtype=model.dtype, keep_module_on_host=True)
     except AssertionError as error:
         raise RecipeError(f"DeepSpeed cannot split this {model.config.model_type} model: {error}") from error
-    for parameter in model.parameters():
-        # Cast on the host, one at a time, so that the device never holds more than the result.
-        parameter.data = parameter.data.to(dtype, memory_format=torch.contiguous_format, copy=True).to(device)
+    # Cast on the host, one at a time, so that the device never holds more than the result.
+    convert_parameters(model, lambda x: x.to(dtype, memory_format=torch.contiguous_format, copy=True).to(device))
     restore_buffers(model, buffers, device)
     # DeepSpeed sets its all-reduce up at the first one, which must not fall within a graph.
     deepspeed.comm.inference_all_reduce(torch.zeros(1, dtype=dtype, device=device), group=group)

@@ -1,4 +1,4 @@
-"""Keeps in float32 what 16 bits would spoil. The card's autocast rounds every multiplication, unlike CUDA's."""
+"""Keeps in float32 what 16 bits would spoil. The vendor's autocast policy rounds every multiplication."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

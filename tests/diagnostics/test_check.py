@@ -28,8 +28,7 @@ def check(capfd):
 
 
 def files():
-    """Everything in the working folder, but for the temporary one."""
-    paths = (path for path in Path().rglob("*") if path.parts[0] != "tmp" and "__pycache__" not in path.parts)
+    paths = (path for path in Path().rglob("*") if "__pycache__" not in path.parts)
     return {str(path): path.is_file() and path.read_bytes() for path in paths}
 
 
@@ -85,7 +84,9 @@ shutil.rmtree("old")
 
 
 @pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), 9)"], ids=["ends", "is killed"])
-def test_the_users_files_are_as_they_were(ending):
+def test_the_users_files_are_as_they_were(ending, tmp_path_factory, monkeypatch):
+    temporary = tmp_path_factory.mktemp("t")
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
     made = (
         'saver = L.pytorch.callbacks.ModelCheckpoint("kept", "final", save_last=True, enable_version_counter=False)\n'
         'trainer = L.Trainer(callbacks=saver, logger=L.pytorch.loggers.CSVLogger("logs"), max_steps=2)'
@@ -97,7 +98,7 @@ def test_the_users_files_are_as_they_were(ending):
     before = files()
     assert command.main(["check", "train.py"]) == (2 if ending else 0)
     assert files() == before
-    assert not list(Path("tmp").iterdir())
+    assert not list(temporary.iterdir())
 
 
 def test_the_installed_command_puts_files_back_when_it_is_terminated():

@@ -72,7 +72,7 @@ def faults(monkeypatch):
         Path("bin/hl-smi").chmod(0o755 if hl_smi else 0o644)
         monkeypatch.syspath_prepend("site")
         monkeypatch.setattr(doctor, "_probe", lambda _: facts)
-        for name, value in {"PATH": str(Path("bin").absolute()), **env}.items():
+        for name, value in {"PATH": str(Path("bin").absolute()), "GC_KERNEL_PATH": "bin/hl-smi", **env}.items():
             monkeypatch.setenv(name, value)
         return [row.text for row in doctor.examine() if row.remedy]
 
@@ -94,6 +94,8 @@ def test_a_healthy_host_has_no_fault(faults):
         ({"hl_smi": TWO_CARDS.replace("97021 MiB", "N/A")}, "no answer from module 2"),
         ({"facts": HEALTHY | {"cards": 0}}, "the bridge sees none"),
         ({"facts": HEALTHY | {"torch": "2.9.1+cpu"}, "PT_HPU_LAZY_MODE": "1"}, "vendor's build"),
+        ({"GC_KERNEL_PATH": ""}, "GC_KERNEL_PATH is not set"),
+        ({"GC_KERNEL_PATH": "bin/hl-smi:absent.so"}, "GC_KERNEL_PATH names a missing file"),
         ({"PT_HPU_LAZY_MODE": "2"}, "PT_HPU_LAZY_MODE is '2'"),
         ({"HABANA_VISIBLE_MODULES": "2,5,7"}, "names 2,7: busy or absent"),
         ({"HABANA_VISIBLE_MODULES": "all"}, "is 'all'"),

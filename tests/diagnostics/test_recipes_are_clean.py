@@ -45,6 +45,7 @@ RECIPES = {"bert": text_recipe, "t5": text_recipe, "llm": llm_recipe, "stable_di
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_recipe_is_clean_and_leaves_no_run(recipe, stage, tmp_path, monkeypatch, capfd):
     """In lazy mode, which has every rule of eager mode and more."""
+    (tmp_path / "tmp").mkdir()
     monkeypatch.setenv("HF_HOME", str(tmp_path / "tmp"))
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "tmp")
     options = RECIPES[recipe](recipe)

@@ -9,9 +9,9 @@ import torch
 import torch._dynamo
 
 from lightning_hpu import command
+from lightning_hpu._selftest import assumptions, cases
+from lightning_hpu._selftest.cases import Case
 from lightning_hpu.command import doctor, selftest
-from lightning_hpu.diagnostics import assumptions, cases
-from lightning_hpu.diagnostics.cases import Case
 from lightning_hpu.gradients import GradientAverager
 from tests.processes import ROOT
 
@@ -41,7 +41,7 @@ def test_every_case_passes_on_the_emulator(mode, monkeypatch):
         case.name for case in selftest.all_cases() if mode in case.modes and case.name not in refused
     ]
     assert report.startswith("# Self-test of lightning_hpu on EMULATED cards")
-    assert not [path for path in Path().iterdir() if path.name not in ("tmp", "lightning-hpu-selftest.md")]
+    assert [path.name for path in Path().iterdir()] == ["lightning-hpu-selftest.md"]
 
 
 def test_a_wrong_result_fails(monkeypatch):

@@ -55,6 +55,22 @@ def test_a_module_serves_one_process(cards, env, second):
     assert second in outcomes[1]
 
 
+def test_unrelated_jobs_have_hosts_of_their_own():
+    def job():
+        torch.hpu.init()
+        torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/meeting", rank=rank(), world_size=2)
+        torch.distributed.barrier()  # both hold module 0 now
+        return os.environ["HLS_MODULE_ID"]
+
+    def rank():
+        return int(os.environ["JOB"])
+
+    def as_if_started_by_hand(number):
+        return {"JOB": str(number), "HLS_MODULE_ID": "0", **dict.fromkeys(("RANK", "LOCAL_RANK", "WORLD_SIZE"))}
+
+    assert fork_ranks(job, ranks=2, cards=1, env=as_if_started_by_hand) == ["0", "0"]
+
+
 OPEN_MPI = {"OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_RANK": "3", "OMPI_COMM_WORLD_LOCAL_RANK": "1"}
 
 

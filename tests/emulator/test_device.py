@@ -1,5 +1,6 @@
 import copy
 import multiprocessing
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -7,8 +8,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_hpu.emulator import counts
+from tests.processes import BARE
 
-pytestmark = pytest.mark.hpu
+pytestmark = pytest.mark.hpu(env=BARE)
 
 NETWORKS = {
     "convolution": (lambda: nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2)), (3, 2, 8, 8)),
@@ -74,7 +76,9 @@ def test_the_device_api_is_as_strict_as_the_bridges():
 
 def test_wide_types_are_narrowed(lazy):
     assert (torch.ones(1, dtype=torch.float64, device="hpu") + 1e-12).item() == 1
-    assert (torch.tensor([2**31]).to("hpu").item() == 2**31) != lazy
+    assert (torch.tensor([2**31 - 1]).to("hpu") + 1).item() == -(2**31)
+    with pytest.raises(RuntimeError, match="cast Long to Int") if lazy else nullcontext():
+        assert torch.tensor([2**31]).to("hpu").item() == 2**31
 
 
 def test_short_products_accumulate_in_float32_and_refuse_mixed_types():

@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.profilers import PyTorchProfiler
 
 from lightning_hpu import HPUProfiler
 from lightning_hpu.callbacks import MemoryMonitor, RecompilationMonitor, ThroughputMeter
@@ -62,7 +63,8 @@ def test_the_recompilation_monitor_names_the_input_that_changed(lazy, recwarn):
     assert "fixed" not in message
 
 
-def test_the_profiler_writes_a_chrome_trace(tmp_path):
-    trainer(profiler=HPUProfiler(tmp_path, "profile")).fit(Regression(), loader())
+@pytest.mark.parametrize("kind", [HPUProfiler, PyTorchProfiler])
+def test_the_profiler_writes_a_chrome_trace(kind, tmp_path):
+    trainer(profiler=kind(tmp_path, "profile")).fit(Regression(), loader())
     (trace,) = tmp_path.glob("*.pt.trace.json")
     assert "aten::addmm" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}

@@ -13,7 +13,7 @@ from torchmetrics import MeanAbsoluteError
 
 from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
 from lightning_hpu.emulator import counts
-from lightning_hpu.gradients import GradientAverager, flat, slices
+from lightning_hpu.gradients import GradientAverager, slices
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
 from tests.processes import fork_ranks
 
@@ -50,7 +50,7 @@ def gradient_collectives(monkeypatch):
 @pytest.fixture
 def small_slices(monkeypatch):
     monkeypatch.setattr(slices, "_LEAST_BYTES", 16)
-    monkeypatch.setattr(flat, "_LEAST_MEAN_BYTES", 0)
+    monkeypatch.setattr(slices, "_LEAST_MEAN_BYTES", 0)
 
 
 def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collectives):
@@ -272,6 +272,7 @@ def test_logging_and_torchmetrics_cover_all_ranks(fit):
     expected = {"error": (x - y).abs().mean(), "mean": x.mean(), "largest": x.max()}
     torch.testing.assert_close(dict(made.callback_metrics), expected)
     assert made.strategy.reduce(torch.tensor(2**24 + rank()), reduce_op="sum") == 2**25 + 1
+    assert made.strategy.reduce(torch.tensor([2**40 + rank(), -1]), reduce_op="sum").tolist() == [2**41 + 1, -2]
 
 
 @pytest.mark.parametrize("target", [("hpu", False), ("hpu", True)], ids=["eager", "lazy"])
@@ -295,13 +296,13 @@ class TestOnCardsOnly:
             optimizer.step(), optimizer.zero_grad()
         assert_same_weights(model, reference)
 
-    def test_bf16_on_the_wire_halves_the_bytes(self, fit, small_slices, gradient_collectives):
+    def test_bf16_on_the_wire_halves_the_bytes(self, fit, lazy, small_slices, gradient_collectives):
         def make():
             return Regression(mlp, lambda p: torch.optim.SGD(p, lr=0.1))
 
         model = make()
         fit(model, strategy=HPUFastDDPStrategy(wire_dtype=torch.bfloat16))
-        assert sum(gradient_collectives) == 6 * 2 * sum(p.numel() + 1 for p in model.parameters())
+        assert sum(gradient_collectives) == 6 * 2 * sum(p.numel() + (not lazy) for p in model.parameters())
         assert_same_weights(model, train_in_plain_pytorch(make(), ranks=2), atol=1e-3)
 
     def test_ranks_skip_an_overflowed_step_together(self, fit):
@@ -310,6 +311,15 @@ class TestOnCardsOnly:
         model = Regression()
         assert fit(model, data, precision="16-mixed").scaler.get_scale() == 2**15
         assert_same_weights(model, Regression())
+
+    def test_no_gradient_waits_for_an_earlier_slice(self, fit, small_slices):
+        fit(TestSlices.Deep())
+        assert counts().collective_stalls == 0
+
+    def test_the_lazy_buffer_holds_nothing_but_the_gradients(self, fit, lazy, gradient_collectives):
+        model = Regression(lambda: nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 8)))
+        fit(model)
+        assert gradient_collectives == [4 * (59 if lazy else 64 + 4)] * 6
 
     def test_a_step_is_one_collective_over_one_buffer_and_no_wait(self, fit):
         readings, storages = [], set()
@@ -325,13 +335,13 @@ class TestOnCardsOnly:
 
 
 @pytest.mark.hpu(cards=0)
-@pytest.mark.parametrize("whole", [True, False])
-def test_any_pattern_of_use_gives_the_mean_gradient_or_none(whole, small_slices):
+@pytest.mark.parametrize(("whole", "gapless"), [(True, False), (False, False), (True, True)])
+def test_any_pattern_of_use_gives_the_mean_gradient_or_none(whole, gapless, small_slices):
     def check():
         dist.init_process_group("gloo")
         parameters = [nn.Parameter(torch.zeros(shape)) for shape in ((), (3,), (2, 2), (0,))]
         parameters.append(nn.Parameter(torch.zeros(1, 2, 2, 2).to(memory_format=torch.channels_last)))
-        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32, whole=whole)
+        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32, whole=whole, gapless=gapless)
         used = st.sets(st.integers(0, len(parameters) - 1))
 
         @settings(max_examples=60, derandomize=True, database=None, deadline=None)
@@ -349,5 +359,6 @@ def test_any_pattern_of_use_gives_the_mean_gradient_or_none(whole, small_slices)
             averager.after_step(optimizer)
 
         window()
+        dist.barrier()  # as HCCL does at the end, so that the store outlives the last reading
 
     fork_ranks(check, ranks=2, cards=0)

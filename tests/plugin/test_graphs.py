@@ -117,6 +117,7 @@ UNFIT = {
     "reads a value": lambda net, x: net.first(x) if x.sum() > 0 else -x,
     "depends on values": lambda net, x: x + x[x > 0].sum(),
     "random numbers on the host": lambda net, x: x if torch.rand([]) < 0.5 else -x,
+    "runs `renorm` on the CPU": lambda net, x: x.renorm(2, 0, 1.0),
     "its own attributes": remember,
     "an input in place": lambda net, x: x.relu_(),
     "gradient checkpointing": lambda net, x: checkpoint(net.first[2:].__call__, net.second(x), use_reentrant=False),
@@ -133,6 +134,28 @@ def test_a_module_that_a_replay_would_get_wrong_runs_as_python_and_says_so(reaso
     assert "`net`" in messages[0]
     assert reason in messages[0]
     assert python_calls[True] == 12
+
+
+def test_a_backward_pass_that_falls_back_to_the_cpu_is_not_captured():
+    class Unfolding(Net):
+        def body(self, x):
+            return self.second(self.first(x).unfold(1, 8, 1)[:, 0])
+
+    (message,) = fit_both_ways(lambda: Regression(Unfolding))[1]
+    assert "`net` runs `aten::unfold_backward` on the CPU in its backward pass" in message
+
+
+@pytest.mark.parametrize(("steps", "calls", "warnings"), [({5}, 4, 0), (range(12), 12, 1)], ids=["once", "always"])
+def test_weights_that_are_replaced_through_data(steps, calls, warnings):
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx in steps:
+                weight = self.net.second[0].weight
+                weight.data = weight.data * 0.5
+
+    messages = fit_both_ways(lambda: Model(Net))[1]
+    assert python_calls[True] == calls
+    assert sum("`net` keeps getting new tensors" in message for message in messages) == warnings
 
 
 def test_hooks_keep_firing():
@@ -189,6 +212,10 @@ TINY = {"vocab_size": 50, "hidden_size": 16, "num_hidden_layers": 2, "num_attent
 )
 def test_hugging_face_keyword_inputs_and_outputs(make, masked, whole):
     class Model(Regression):
+        def configure_optimizers(self):
+            """Adam would magnify the last digit of a gradient near zero, which depends on the order of a sum."""
+            return torch.optim.SGD(self.parameters(), lr=0.5, weight_decay=0.1)
+
         def loss(self, batch, *_):
             output = self.net(**batch)
             logits = output.logits if "logits" in output else output.prediction_logits

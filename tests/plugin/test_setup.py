@@ -15,7 +15,7 @@ from lightning.pytorch.plugins import MixedPrecision
 
 from lightning_hpu import HPUAccelerator, HPUDDPStrategy, HPUFastDDPStrategy, HPUPrecisionPlugin, SingleHPUStrategy
 from tests.models import QUIET, Regression, loader, rank, trainer
-from tests.processes import fork_ranks
+from tests.processes import fork_ranks, start
 
 
 def install_bridge(folder, source):
@@ -106,7 +106,8 @@ def test_each_rank_gets_its_own_card(env, devices, modules):
 
 
 @pytest.mark.hpu(cards=8, ranks=2, env={"HLS_MODULE_ID": "5"})
-def test_a_busy_card_gets_a_plain_message_and_no_substitute():
+def test_a_busy_card_gets_a_plain_message_and_no_substitute(monkeypatch):
+    monkeypatch.setattr("lightning_hpu.accelerator._ACQUIRE_SECONDS", 1)
     torch.distributed.init_process_group("gloo")
     if rank() == 0:
         torch.hpu.init()
@@ -115,6 +116,26 @@ def test_a_busy_card_gets_a_plain_message_and_no_substitute():
         with pytest.raises(RuntimeError, match=r"Could not acquire Gaudi module 5.*hl-smi"):
             module_after_fit(devices=[5])
     torch.distributed.barrier()
+
+
+@pytest.mark.hpu
+def test_a_card_that_is_about_to_come_free_is_waited_for():
+    holding = "import time, torch, lightning_hpu; torch.hpu.init(); print('held', flush=True); time.sleep(1)"
+    earlier_run = start(sys.executable, "-c", holding)
+    assert "held\n" in iter(earlier_run.stdout.readline, "")
+    with pytest.raises(RuntimeError, match="acquire failed"):
+        torch.hpu.init()
+    trainer().fit(model := Regression(), loader())
+    assert (len(model.losses), earlier_run.wait()) == (6, 0)
+
+
+@pytest.mark.hpu
+def test_a_closed_pipe_raises_as_it_does_without_a_card():
+    trainer().fit(Regression(), loader())
+    reading, writing = os.pipe()
+    os.close(reading)
+    with pytest.raises(BrokenPipeError):
+        os.write(writing, b"log")
 
 
 @pytest.mark.hpu(cards=2)

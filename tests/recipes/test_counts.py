@@ -84,4 +84,5 @@ def test_t5_neither_compiles_nor_waits_once_it_has_seen_its_shapes(lazy, checkpo
         lambda: train("t5", COMMON, 3, gradient_checkpointing=checkpointing), ranks=2, lazy=lazy
     ):
         assert [cost.compilations for cost in costs[20:]] == [0] * 9
-        assert {cost.host_syncs for step, cost in enumerate(costs) if step > LOG_EVERY and is_quiet(step)} == {0}
+        waits = [cost for step, cost in enumerate(costs) if step > LOG_EVERY and is_quiet(step) and cost.host_syncs]
+        assert all(cost.compilations for cost in waits)  # the first attention of a new shape is checked

@@ -148,3 +148,25 @@ def test_fsdp_takes_ranks_that_start_apart_batch_norm_meta_weights_and_parts_sha
         empty = Model(sgd, normalised)
     torch.manual_seed(0)
     assert_weights(run("hpu_fsdp", "fit", empty, same_data), train_in_plain_pytorch(Model(sgd, normalised)))
+
+
+@pytest.mark.hpu(ranks=2)
+def test_fsdp_gives_torchs_own_stream_no_event_of_the_bridge(monkeypatch):
+    """Validation and frozen layers leave a prefetch unused, and an older bridge's events are no `torch.Event`s."""
+
+    class OlderEvent:
+        pass
+
+    class OwnStream:
+        def wait_event(self, event):
+            raise AssertionError(f"torch.Stream would misread {event}")
+
+    def make():
+        model = Model(sgd)
+        model.net.blocks[0].requires_grad_(False)
+        return model
+
+    monkeypatch.setattr(torch.hpu.Stream, "record_event", lambda *_: OlderEvent())
+    monkeypatch.setattr(torch.accelerator, "current_stream", OwnStream)
+    runner = run("hpu_fsdp", "fit", make(), loader(), loader(), val_check_interval=2)
+    assert_weights(runner, train_in_plain_pytorch(make(), 2))

@@ -9,16 +9,18 @@
 #include <ATen/ops/is_set_to_native.h>
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
-#include <ATen/ops/view_as_complex_native.h>
-#include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 #include <torch/library.h>
 
+#include <csignal>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 
+#include "autocast.h"
+#include "collectives.h"
 #include "kernels.h"
+#include "pinned.h"
 
 namespace emulator {
 
@@ -33,6 +35,7 @@ void acquire() {
       .findSchemaOrThrow("hpu_emulator::acquire_card", "")
       .redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &none);
   acquired = true;
+  std::signal(SIGPIPE, SIG_DFL);  // Python ignores it, until the card's driver makes it fatal
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
 }
 
@@ -67,7 +70,8 @@ struct CardHooks final : at::HPUHooksInterface {
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return acquired; }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
+  bool isPinnedPtr(const void* data) const override { return PinnedAllocator::holds(data); }
 };
 
 // PyTorch creates each set of hooks once, usually before this library loads, and admits one accelerator per
@@ -81,6 +85,7 @@ void replace_hooks(const Hooks& hooks) {
 at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
                  std::optional<c10::Device> device, std::optional<bool>, std::optional<c10::MemoryFormat> format) {
   check_index(device.value_or(kCard));
+  refuse_complex(c10::dtype_or_default(dtype));
   return at::detail::empty_generic(size, &allocator, c10::DispatchKeySet(c10::DispatchKey::HPU),
                                    c10::dtype_or_default(dtype), format);
 }
@@ -88,6 +93,7 @@ at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype, st
 at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride, std::optional<c10::ScalarType> dtype,
                          std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>) {
   check_index(device.value_or(kCard));
+  refuse_complex(c10::dtype_or_default(dtype));
   return at::detail::empty_strided_generic(size, stride, &allocator, c10::DispatchKeySet(c10::DispatchKey::HPU),
                                            c10::dtype_or_default(dtype));
 }
@@ -113,6 +119,11 @@ at::Tensor& clear_storage(at::Tensor& tensor) {
   return set_storage(tensor, c10::Storage(c10::Storage::use_byte_size_t(), 0, &allocator, true), 0, {0}, {});
 }
 
+at::Tensor view_as_complex(const at::Tensor&) {
+  refuse_complex(c10::kComplexFloat);
+  return {};
+}
+
 TORCH_LIBRARY_IMPL(aten, HPU, library) {
   // Operators that touch layout alone.
   library.impl("empty.memory_format", empty);
@@ -125,32 +136,57 @@ TORCH_LIBRARY_IMPL(aten, HPU, library) {
   library.impl("is_set_to", at::native::is_set_to);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);
-  library.impl("view_as_real", at::native::view_as_real);
-  library.impl("view_as_complex", at::native::view_as_complex);
+  library.impl("view_as_complex", view_as_complex);
   library.impl("unfold", at::native::unfold);
   library.impl("_reshape_alias", at::native::_reshape_alias);
   library.impl("copy_", torch::CppFunction::makeFromBoxedFunction<&copy>());
 }
 
+torch::Library& new_library(const char* space, c10::DispatchKey key) {
+  return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+// Operators without a CPU kernel of their own that are one launch on a card.
+bool is_one_launch(const c10::FunctionSchema& schema) {
+  static const Names convolutions{"_convolution", "convolution_backward"};
+  static const Names foreach{"add", "sub", "mul",  "div",  "addcmul",    "addcdiv", "lerp",    "pow",       "sqrt",
+                             "neg", "abs", "sign", "zero", "reciprocal", "maximum", "minimum", "clamp_min", "clamp_max"};
+  const auto name = base_name(schema);
+  const auto& overload = schema.overload_name();
+  if (!name.starts_with("_foreach_")) return overload.empty() && convolutions.count(name);
+  const bool reads_host_tensor = name.starts_with("_foreach_addc") && overload == "Tensor";
+  return foreach.count(name.substr(sizeof("_foreach_") - 1)) && !overload.ends_with("out") && !reads_host_tensor;
+}
+
+// A lazy tensor is a kind of its own, so `.data` cannot change its device and a move replaces each parameter.
+bool can_share_data(const at::Tensor& tensor, const at::Tensor& other) {
+  return tensor.is_hpu() == other.is_hpu() &&
+         tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
+}
+
 // Gives the card every other operator that the CPU has, unless Python has registered a kernel for it.
-void start(bool lazy, bool int64) {
+void start(bool lazy, bool int64, std::vector<std::string> on_cpu) {
   trace.gathering = lazy;
   native_int64 = int64;
+  cpu_fallbacks.expect(on_cpu);
   replace_hooks<CardHooks>(at::detail::getHPUHooks());
   replace_hooks<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   replace_hooks<at::MPSHooksInterface>(at::detail::getMPSHooks());
   replace_hooks<at::XPUHooksInterface>(at::detail::getXPUHooks());
 
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::HPU, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();
-  // These have no CPU kernel of their own: they pick one by device.
-  const std::unordered_set<std::string> whole{"aten::convolution", "aten::convolution_backward"};
-  for (const auto& name : dispatcher.getAllOpNames()) {
-    const auto op = dispatcher.findSchema(name);
-    if (!op || name.getNamespace() != "aten" || op->hasKernelForDispatchKey(c10::DispatchKey::HPU)) continue;
-    if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || whole.count(c10::toString(name)))
-      library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+  for (const char* space : {"aten", "hpu"}) {
+    auto& library = new_library(space, c10::DispatchKey::HPU);
+    for (const auto& name : dispatcher.getAllOpNames()) {
+      const auto op = dispatcher.findSchema(name);
+      if (!op || name.getNamespace() != space || op->hasKernelForDispatchKey(c10::DispatchKey::HPU)) continue;
+      if (op->hasKernelForDispatchKey(c10::DispatchKey::CPU) || is_one_launch(op->schema()))
+        library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
+    }
   }
+  if (lazy)
+    for (const auto key : {c10::DispatchKey::HPU, c10::DispatchKey::AutogradHPU})
+      new_library("aten", key).impl("_has_compatible_shallow_copy_type", can_share_data);
 }
 
 c10::Dict<std::string, int64_t> statistics() {
@@ -163,6 +199,7 @@ c10::Dict<std::string, int64_t> statistics() {
            {"blocking_uploads", counters.blocking_uploads},
            {"uploaded_bytes", counters.uploaded_bytes},
            {"downloaded_bytes", counters.downloaded_bytes},
+           {"collective_stalls", counters.collective_stalls},
            {"limit", kMemoryLimit},
            {"in_use", memory.in_use},
            {"peak", memory.peak},
@@ -177,7 +214,10 @@ TORCH_LIBRARY(hpu_emulator, library) {
   library.def("acquire_card() -> ()");  // implemented in Python
   library.def("acquire", acquire);
   library.def("start", start);
+  library.def("register_autocast", register_autocast);
   library.def("statistics", statistics);
+  library.def("cpu_fallbacks", [] { return cpu_fallbacks.counts(); });
+  library.def("under_way", under_way);
   library.def("generator", [] { return generator; });
   library.def("reset_peak", [] { memory.peak = memory.in_use; });
   library.def("flush", [] { staged_uploads.finish(), trace.flush(); });

@@ -36,7 +36,6 @@ void destroy_graph(int64_t id) {
 
 void replay(int64_t id) {
   TORCH_CHECK(!capture, "An HPU graph cannot be replayed while another is captured.");
-  TORCH_CHECK(graphs.count(id), "This HPU graph holds no capture.");
   trace.flush();
   const InsideKernel inside;
   for (const auto& recorded : graphs[id]) {

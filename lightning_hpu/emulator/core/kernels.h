@@ -41,12 +41,37 @@ void check_index(c10::Device device) {
 
 // The bridge feeds these operators their scalars as tensors. Any other scalar is compiled into the graph.
 bool takes_scalars_as_tensors(const c10::FunctionSchema& schema) {
-  static const std::unordered_set<std::string_view> names{"add", "sub", "mul", "div", "addcmul", "addcdiv", "fill",
-                                                          "eq",  "ne",  "lt",  "le",  "gt",      "ge",      "xlogy"};
-  auto name = std::string_view(schema.name()).substr(sizeof("aten::") - 1);
-  if (name.back() == '_') name.remove_suffix(1);
-  return names.count(name);
+  static const Names names{"add", "sub", "mul", "div", "addcmul", "addcdiv", "fill",
+                           "eq",  "ne",  "lt",  "le",  "gt",      "ge",      "xlogy"};
+  return names.count(base_name(schema));
 }
+
+// The operators that the bridge runs on the CPU, for want of a kernel.
+class CpuFallbacks {
+ public:
+  void expect(const std::vector<std::string>& names) {
+    for (const auto& name : names) counts_["aten::" + name] = 0;
+  }
+
+  bool count(const c10::FunctionSchema& schema) {
+    const auto found = counts_.find(schema.name());
+    if (found == counts_.end()) return false;
+    TORCH_CHECK(!capture, "cpu fallback is not supported during hpu graph capturing, and a card has no kernel for ",
+                schema.name(), ".");
+    found->second++;
+    return true;
+  }
+
+  c10::Dict<std::string, int64_t> counts() const {
+    c10::Dict<std::string, int64_t> used;
+    for (const auto& [name, count] : counts_)
+      if (count) used.insert(name, count);
+    return used;
+  }
+
+ private:
+  std::unordered_map<std::string, std::atomic<int64_t>> counts_;
+} cpu_fallbacks;
 
 size_t signature(const c10::FunctionSchema& schema, const Stack& arguments) {
   const bool skip_scalars = takes_scalars_as_tensors(schema);
@@ -125,6 +150,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const Stack given = torch::jit::pop(*stack, schema.arguments().size());
   const size_t hashed = signature(schema, given);
+  const bool falls_back = cpu_fallbacks.count(schema);
 
   Call call(schema);
   Stack arguments;
@@ -133,7 +159,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   for (auto& result : call.take_back(results)) stack->push_back(std::move(result));
 
   // Reading a number launches nothing, and a graph keeps the number that it saw at capture.
-  if (schema.name() == "aten::_local_scalar_dense") return trace.wait();
+  if (schema.name() == "aten::_local_scalar_dense" || falls_back) return trace.wait();
   trace.add(hashed);
   if (makes_host_wait(op, given)) trace.wait();
   if (capture) capture->push_back({op, std::move(arguments), std::move(results), call.buffers()});
@@ -147,6 +173,8 @@ void download(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void upload(const c10::OperatorHandle& copy, const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  TORCH_CHECK(native_int64 || to.scalar_type() != c10::kLong || !exceeds_int32(from),
+              "Error when trying to cast Long to Int: in lazy mode a card holds no whole number beyond 2**31.");
   counters.uploaded_bytes += to.nbytes();
   counters.blocking_uploads += !non_blocking;
   const at::Tensor host = on_host(to);

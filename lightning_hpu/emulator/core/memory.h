@@ -5,6 +5,10 @@
 #include <c10/core/CPUAllocator.h>
 
 #include <mutex>
+#include <torch/csrc/distributed/c10d/Work.hpp>
+
+#include "faults.h"
+#include "trace.h"
 
 namespace emulator {
 
@@ -24,6 +28,7 @@ MemoryStats& memory = *new MemoryStats;
 struct Block {
   c10::Storage host;
   int64_t bytes;
+  c10::intrusive_ptr<c10d::Work> collective;  // one that is under way on any part of the block
 };
 
 void release(void* context) {
@@ -63,16 +68,26 @@ at::Tensor alias(const at::Tensor& like, c10::Storage storage, c10::DispatchKey 
   return tensor;
 }
 
+Block& block_of(const at::Tensor& card) {
+  auto* block = card.storage().data_ptr().cast_context<Block>(&release);
+  TORCH_CHECK(block, "This hpu tensor has no memory on the card.");
+  return *block;
+}
+
 // The CPU tensor over the same bytes as a card tensor.
 at::Tensor on_host(const at::Tensor& card) {
-  const auto* block = card.storage().data_ptr().cast_context<Block>(&release);
-  TORCH_CHECK(block, "This hpu tensor has no memory on the card.");
-  return alias(card, block->host, c10::DispatchKey::CPU);
+  auto& block = block_of(card);
+  if (block.collective) {
+    counters.collective_stalls++;
+    std::exchange(block.collective, {})->wait();
+  }
+  return alias(card, block.host, c10::DispatchKey::CPU);
 }
 
 // Hands the memory of a fresh CPU result over to the card.
 at::Tensor adopt(const at::Tensor& host) {
   TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == c10::kStrided, "The emulated hpu has dense tensors only.");
+  refuse_complex(host.scalar_type());
   const auto& bytes = host.storage();
   c10::Storage storage(c10::Storage::use_byte_size_t(), bytes.nbytes(), claim(bytes), &allocator, /*resizable=*/true);
   return alias(host, std::move(storage), c10::DispatchKey::HPU);

@@ -11,7 +11,8 @@
 namespace emulator {
 
 struct Counters {
-  std::atomic<int64_t> compilations, flushes, host_syncs, blocking_uploads, uploaded_bytes, downloaded_bytes;
+  std::atomic<int64_t> compilations, flushes, host_syncs, blocking_uploads, uploaded_bytes, downloaded_bytes,
+      collective_stalls;
 } counters;
 
 class Trace {

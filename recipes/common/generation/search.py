@@ -63,7 +63,7 @@ class Search:
             self._draws.index_copy_(0, slots, torch.stack(draws).to(device))
 
     def advance(self) -> None:
-        with torch.autocast(self.tokens.device.type, enabled=False):  # Gaudi's autocast lowers even `mul`
+        with torch.autocast(self.tokens.device.type, enabled=False):  # the vendor's policy lowers even `mul`
             self._step()
 
     def last_tokens(self) -> tuple[Tensor, Tensor]:

@@ -68,6 +68,7 @@ def test_rows_that_end_at_steps_2_and_6_of_20_stop_there():
     expected = [tiny.generate(model, prompt, 20, eos_token_id=ends) for prompt in prompts]
     assert list(map(len, expected)) == [2, 6]
     passes, generator = [], Generator(model.to("hpu"), batch_size=2, max_length=32, eos_token_id=ends)
+    generator(prompts, 2)  # the first attention of each kind is checked, which waits
     model.register_forward_hook(lambda *_: passes.append(1))
     before = emulator.counts()
     assert generator(prompts, 20) == expected
@@ -104,7 +105,7 @@ def test_compilations_are_bounded_by_the_buckets_and_a_second_pass_has_none():
         assert generator(prompts, budgets) == expected
         used.append((emulator.counts() - before).compilations)
     assert used[1] == 0
-    assert used[0] <= 12 * 4  # per bucket: prompts, tokens, and moving into the cache
+    assert used[0] <= 12 * 4 + 3  # per bucket: prompts, tokens, and moving into the cache; three checks of attention
     assert 2 * 4 + 1 <= speed_up.size <= 3 * 4 + 1  # and one for the search
 
 
@@ -151,3 +152,24 @@ def test_what_would_give_other_tokens_is_refused():
         Generator(windowed, batch_size=1, max_length=17)
     with pytest.raises(ValueError, match="mamba models are not supported"):
         Generator(recurrent, batch_size=1, max_length=8)
+
+
+@pytest.mark.hpu
+def test_a_compiled_step_writes_each_cache_tensor_by_one_index_copy_on_the_whole(monkeypatch):
+    """That is the only write which the card's compiler leaves in place."""
+    from habana_frameworks.torch.dynamo import compile_backend
+
+    def note_writes(traced, inputs):
+        for write in traced.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+            target, value = write.args
+            if target.meta["val"].numel() == cache_size:
+                writes.append((value.target, value.args[0] is target))
+        return stock(traced, inputs)
+
+    model = tiny.model("llama").to("hpu")
+    config, writes, stock = model.config, [], compile_backend._as_one_graph
+    cache_size = 3 * config.num_key_value_heads * 80 * config.head_dim
+    monkeypatch.setattr(compile_backend, "_as_one_graph", note_writes)
+    regions = CompiledRegions(torch.nn.Identity())
+    Generator(model, batch_size=3, max_length=80, bucket_size=16, speed_up=regions.add, eos_token_id=None)([[3, 4]], 3)
+    assert writes == [(torch.ops.aten.index_copy.default, True)] * 2 * config.num_hidden_layers

@@ -57,6 +57,7 @@ def on_cpu(**options):
 def test_each_scheduler_gives_the_images_of_diffusers_without_compiling_or_waiting(saved, family, lazy):
     warnings.filterwarnings("error", message=".*HPU graph")
     pipeline = diffusers.DiffusionPipeline.from_pretrained(saved(family))
+    draw(on_card({"use_hpu_graphs": lazy}), saved(family))  # the check of the first attention cuts a lazy graph
     for name, scheduler in schedulers(pipeline.scheduler).items():
         pipeline.scheduler, counts = scheduler, CountsPerBatch()
         results = draw(on_card({"use_hpu_graphs": lazy}, callbacks=counts), saved(family), scheduler=name)
@@ -75,7 +76,8 @@ def test_a_compiled_denoiser_gives_the_same_images(saved, family):
 
 @pytest.mark.hpu(lazy=True)
 def test_more_steps_compile_nothing_more(saved):
-    draw(on_card({"use_hpu_graphs": True}), saved("sd"), scheduler="ddim")
+    for _ in range(2):  # the check of the first attention cuts a graph
+        draw(on_card({"use_hpu_graphs": True}), saved("sd"), scheduler="ddim")
     before, module = emulator.counts(), StableDiffusionModule(saved("sd"), scheduler="ddim", num_inference_steps=9)
     on_card({"use_hpu_graphs": True}).predict(module, StableDiffusionDataModule(prompt="a dog", batch_size=2))
     assert (emulator.counts() - before).compilations == 0

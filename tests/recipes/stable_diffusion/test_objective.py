@@ -8,6 +8,7 @@ from diffusers import DDPMScheduler
 from lightning_hpu_recipes.stable_diffusion.numerics import keep_timesteps_exact
 from lightning_hpu_recipes.stable_diffusion.objective import Objective
 from lightning_hpu_recipes.stable_diffusion.pipelines import take_apart
+from tests.processes import BARE
 from tests.recipes.stable_diffusion.pipelines import SIZE, tiny
 
 CAPTIONS, SEEDS = ["a red cat", "a blue dog", "a dog"], [5, 6, 7]
@@ -63,8 +64,8 @@ def test_noise_levels_are_uniform_for_a_unet_and_logit_normal_for_flow_matching(
     assert sum(250 <= level < 750 for level in levels) / 2000 == pytest.approx(share, abs=0.03)
 
 
-@pytest.mark.hpu
-def test_the_cards_autocast_leaves_the_timestep_embedding_exact():
+@pytest.mark.hpu(env=BARE)
+def test_the_vendors_autocast_leaves_the_timestep_embedding_exact():
     unet, timesteps = tiny("sd").unet, torch.tensor([981.0, 499.0])
     expected = unet.time_proj(timesteps)
     with torch.autocast("hpu", torch.bfloat16):

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from lightning_hpu.emulator import collectives
+
 from ..hpu import random
 from ..utils.internal import is_lazy
 
@@ -18,6 +20,8 @@ def overwrite_torch_functions() -> None:
     _replace(torch.random, "fork_rng", _fork_rng)
     _replace(dist, "init_process_group", _init_process_group)
     _replace(dist, "new_group", _new_group)
+    for owner in (dist, dist.distributed_c10d):
+        _replace(owner, "destroy_process_group", _destroy_process_group)
     _replace(Tensor, "record_stream", _record_stream)
     if is_lazy():
         _replace(torch, "save", _save)
@@ -52,6 +56,13 @@ def _init_process_group(stock: Any, backend: str, *args: Any, device_id: Any = N
 
 def _new_group(stock: Any, ranks: Any = None, timeout: Any = None, backend: Any = None, pg_options: Any = None) -> Any:
     return stock(ranks, timeout, backend, pg_options)
+
+
+def _destroy_process_group(stock: Any, group: Any = None) -> None:
+    """An HCCL group is destroyed behind a barrier. In the bridge that is the group's own doing."""
+    if dist.is_initialized() and group != dist.GroupMember.NON_GROUP_MEMBER and "hccl" in dist.get_backend(group):
+        collectives.host_barrier(group or dist.distributed_c10d._get_default_group())
+    stock(group)
 
 
 def _record_stream(stock: Any, tensor: Tensor, stream: Any) -> None:

@@ -31,6 +31,12 @@ def is_initialized() -> bool:
     return cards.is_acquired()
 
 
+def __getattr__(name: str) -> bool:
+    if name == "_initialized":  # gradient checkpointing saves the card's random state only if this is true
+        return is_initialized()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 def is_available() -> bool:
     return device_count() > 0
 

@@ -17,7 +17,14 @@ from lightning_hpu.emulator.runtime import core
 
 from ..utils.internal import is_lazy
 
-__all__ = ["HPUGraph", "ModuleCacher", "graph", "make_graphed_callables", "wrap_in_hpu_graph"]
+__all__ = [
+    "HPUGraph",
+    "ModuleCacher",
+    "graph",
+    "is_current_stream_capturing",
+    "make_graphed_callables",
+    "wrap_in_hpu_graph",
+]
 
 
 class HPUGraph:
@@ -37,6 +44,10 @@ class HPUGraph:
 
     def reset(self) -> None:
         self._capture.destroy()
+
+
+def is_current_stream_capturing() -> bool:
+    return bool(core.capturing())
 
 
 @contextmanager

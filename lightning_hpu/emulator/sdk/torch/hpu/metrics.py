@@ -1,5 +1,7 @@
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from lightning_hpu.emulator.runtime import core
 
@@ -10,41 +12,49 @@ class MetricNotFound(Exception):  # noqa: N818
     pass
 
 
-class _GraphCompilation:
-    """Nothing is really compiled, so the times are zero."""
+class _Metric:
+    """Counts from its last reset until now, or until it was stopped."""
 
-    def __init__(self) -> None:
-        self._end: int | None = None
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._end: Counter[str] | None = None
         self.reset()
 
     def name(self) -> str:
-        return "graph_compilation"
+        return self._name
 
-    def stats(self) -> list[tuple[str, int]]:
-        return [("TotalNumber", self._count() - self._start), ("TotalTime", 0), ("AvgTime", 0)]
+    def stats(self) -> list[tuple[str, Any]]:
+        counts = self._counts() - self._start
+        if self._name == "cpu_fallback":
+            return [("TotalNumber", counts.total()), ("FallbackOps", dict(counts))]
+        return [("TotalNumber", counts.total()), ("TotalTime", 0), ("AvgTime", 0)]  # nothing is really compiled
 
     def reset(self) -> None:
-        self._start = self._count()
+        self._start = self._counts()
 
     def stop(self) -> None:
-        self._end = self._count()
+        self._end = self._counts()
 
-    def _count(self) -> int:
-        return core.statistics()["compilations"] if self._end is None else self._end
+    def _counts(self) -> Counter[str]:
+        if self._end is not None:
+            return self._end
+        if self._name == "cpu_fallback":
+            return Counter(core.cpu_fallbacks())
+        return Counter(graphs=core.statistics()["compilations"])
 
 
-_global = _GraphCompilation()
+_global = {name: _Metric(name) for name in ("graph_compilation", "cpu_fallback")}
 
 
-def metric_global(name: str) -> _GraphCompilation | None:
-    return _global if name == _global.name() else None
+def metric_global(name: str) -> _Metric | None:
+    return _global.get(name)
 
 
 @contextmanager
-def metric_localcontext(name: str) -> Iterator[_GraphCompilation]:
-    if metric_global(name) is None:
+def metric_localcontext(name: str) -> Iterator[_Metric]:
+    if name not in _global:
         raise MetricNotFound(f"There is no metric {name!r}.")
-    metric = _GraphCompilation()
+    metric = _Metric(name)
     try:
         yield metric
     finally:

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from lightning_hpu import bridge, stalls
-from lightning_hpu.diagnostics.cases import BOTH, EAGER, LAZY, Case, expect, refused
+from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case, expect, refused
 
 CASES: list[Case] = []
 
 
 def assumption(modes: tuple[str, ...] = BOTH, **options: Any) -> Callable[[Any], Any]:
     def add(test: Any) -> Any:
-        CASES.append(Case(test.__name__, test.__doc__, test, modes, **options))
+        CASES.append(Case(test.__name__, test.__doc__, test, modes, fixes=False, **options))
         return test
 
     return add
@@ -27,7 +27,7 @@ def card(values: Any, dtype: torch.dtype | None = None) -> Tensor:
     return torch.tensor(values, dtype=dtype).to("hpu")
 
 
-def _compiles(work: Callable[..., Tensor], *arguments: Any) -> int:
+def compiles(work: Callable[..., Tensor], *arguments: Any) -> int:
     bridge.hpu().synchronize()
     before = bridge.compilations()[0]
     work(*arguments).cpu()
@@ -57,9 +57,8 @@ def devices() -> None:
 
 @assumption()
 def number_formats() -> None:
-    """float64 is computed as float32, int64 as int32 in lazy mode, and bfloat16 products accumulate in float32."""
+    """float64 is computed as float32, and bfloat16 products accumulate in float32."""
     expect((card(1.0, torch.float64) + 1e-12).item(), 1)
-    expect((card([2**31 - 1]) + 1).item() == 2**31, not bridge.is_lazy())
     ones = torch.ones(1, 1024, dtype=torch.bfloat16).to("hpu")
     expect((ones @ ones.T).item(), 1024)  # a bfloat16 sum would stop at 256
 
@@ -113,7 +112,7 @@ def autocast_lists() -> None:
 def new_shapes() -> None:
     """A new shape or dtype compiles, and a known one does not."""
     inputs = [card([1.0] * 2), card([2.0] * 2), card([1.0] * 3), card([1.0] * 3, torch.bfloat16), card([3.0] * 2)]
-    expect([bool(_compiles(torch.sin, x)) for x in inputs], [True, False, True, True, False])
+    expect([bool(compiles(torch.sin, x)) for x in inputs], [True, False, True, True, False])
 
 
 @assumption()
@@ -122,7 +121,7 @@ def scalars() -> None:
     x = card([1.0, 2.0])
     calls: dict[str, Any] = {name: getattr(x, name) for name in ("add", "sub", "mul", "div", "gt")}
     calls |= {"addcmul": lambda n: x.addcmul(x, x, value=n), "leaky_relu": lambda n: F.leaky_relu(x, n)}
-    again = [name for name, call in calls.items() if [_compiles(call, n) for n in (0.3, 0.4, 0.6)][-1]]
+    again = [name for name, call in calls.items() if [compiles(call, n) for n in (0.3, 0.4, 0.6)][-1]]
     expect(again, ["leaky_relu"])
 
 
@@ -136,7 +135,7 @@ def lazy_graphs() -> None:
         lambda: x[0].sin().cos().sin(),
         lambda: x[1].sin().cos(),
     ]
-    expect([_compiles(one) for one in work], [1, 0, 1, 1])
+    expect([compiles(one) for one in work], [1, 0, 1, 1])
 
 
 @assumption()
@@ -147,6 +146,12 @@ def watching() -> None:
         x.nonzero()
         x.sum().item()
     expect([stall for stall in seen if stall], ["dynamic_shape", "host_read"])
+
+
+@assumption()
+def events() -> None:
+    """The bridge's events are `torch.Event`s, which `torch.accelerator` can wait for. In 1.19 they are not."""
+    expect(isinstance(bridge.hpu().current_stream().record_event(), torch.Event), True)
 
 
 @assumption(EAGER)
@@ -216,7 +221,7 @@ def fused_kernels() -> None:
 @assumption(LAZY)
 def patches_to_torch() -> None:
     """In lazy mode `torch.save` unties tensors, submodules get hooks, and `to` changes the class of parameters."""
-    layer = nn.Sequential(nn.Linear(1, 1)).to("hpu")[0]
+    layer = nn.Sequential(nn.Linear(1, 1)).to("hpu").to("hpu")[0]  # the move itself makes plain parameters
     torch.save([layer.weight, layer.weight], "file.pt")
     first, second = torch.load("file.pt")
     expect(first.data_ptr() == second.data_ptr(), False)

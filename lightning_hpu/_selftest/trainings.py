@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from lightning_hpu import config
-from lightning_hpu.callbacks.check import cpu_fallbacks
+from lightning_hpu import bridge, config
+from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case
 from lightning_hpu.config import GaudiConfig
-from lightning_hpu.diagnostics.cases import BOTH, EAGER, LAZY, Case
 
 _STEPS, _CLIP = 6, 0.2
 # The error as a share of what training changed. A wrong average or a lost step gives several times the larger one.
@@ -74,7 +73,7 @@ def _train(strategy: str, switches: GaudiConfig, **options: Any) -> str:
     tolerance = _TOLERANCE_16 if "16" in options.get("precision", "") else _TOLERANCE_32
     if not error < tolerance:
         raise AssertionError(f"the result is off by {error:.2%} of what was learnt; {tolerance:.0%} is allowed")
-    fallbacks = cpu_fallbacks()
+    fallbacks = bridge.cpu_fallbacks()
     return f"off by {error:.2%}" + f"; on the CPU: {fallbacks}" * bool(fallbacks)
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning_hpu import bridge, emulator
+from lightning_hpu._core import kernels
 from lightning_hpu.accelerator import MODULE_ID, HPUAccelerator, require_card
 from lightning_hpu.diagnostics.processes import ProcessError, in_forks
 
@@ -27,7 +28,10 @@ _OF_THE_USERS_RUNS = (bridge.BF16_OPS, bridge.FP32_OPS, "LIGHTNING_HPU_GAUDI_CON
 
 @dataclass(frozen=True)
 class Case:
-    """`run` raises if the claim is false, and may return a remark. `prepare` runs before the bridge loads."""
+    """`run` raises if the claim is false, and may return a remark. `prepare` runs before the bridge loads.
+
+    Without `fixes` it meets the bare card.
+    """
 
     name: str
     claim: str
@@ -36,6 +40,7 @@ class Case:
     ranks: int = 1
     needs: str = ""
     prepare: Callable[[], Any] | None = None
+    fixes: bool = True
 
 
 class Outcome(NamedTuple):
@@ -110,6 +115,7 @@ def _run_rank(case: Case, log: Path) -> Any:
     os.dup2(output.fileno(), 1)
     os.dup2(output.fileno(), 2)
     try:
+        os.environ[kernels.VARIABLE] = str(int(case.fixes))
         if case.prepare:
             case.prepare()
         emulator.emulate_if_asked()

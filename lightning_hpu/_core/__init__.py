@@ -1,0 +1,1 @@
+"""What knows the card, and no Trainer."""

@@ -1,0 +1,82 @@
+"""Steps stock optimizers, and clips, with one launch for all parameters.
+
+The card has foreach kernels, but PyTorch does not list it as a device that does, and so loops over the parameters.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adafactor, Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from lightning_hpu._core import kernels
+
+
+def suits(optimizer: Optimizer) -> bool:
+    """Unless the user has chosen `foreach=False`. Without the fixes, these kernels would compile in every step."""
+    groups = optimizer.param_groups
+    return kernels.are_installed() and all(group.get("foreach") is not False and _is_uniform(group) for group in groups)
+
+
+def step_with(optimizer: Optimizer, model: nn.Module) -> list[RemovableHandle]:
+    """Set `foreach` for the time of each step, so that checkpoints hold the user's own settings."""
+    is_stock = type(optimizer).__module__.startswith("torch.optim.")
+    # Adafactor is chosen to save memory, and PyTorch too leaves it to the user.
+    if not (kernels.are_installed() and is_stock and "foreach" in optimizer.defaults) or type(optimizer) is Adafactor:
+        return []
+    # In lazy mode a parameter from before the move only stands for the model's, which these kernels cannot follow.
+    if not {p for group in optimizer.param_groups for p in group["params"]} <= set(model.parameters()):
+        return []
+    chosen: list[dict[str, Any]] = []
+
+    def restore(*_: Any) -> None:
+        while chosen:
+            chosen.pop()["foreach"] = None
+
+    def choose(*_: Any) -> None:
+        chosen.extend(group for group in optimizer.param_groups if _is_left_open(group) and _is_uniform(group))
+        for group in chosen:
+            group["foreach"] = True
+
+    return [optimizer.register_step_pre_hook(choose), optimizer.register_step_post_hook(restore)]
+
+
+def _is_left_open(group: dict[str, Any]) -> bool:
+    """PyTorch's own conditions on CUDA."""
+    has_tensors = any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ())))
+    return group["foreach"] is None and not (group.get("fused") or group.get("differentiable") or has_tensors)
+
+
+def _is_uniform(group: dict[str, Any]) -> bool:
+    """On the card, and not sharded and whole parameters side by side."""
+    parameters = group["params"]
+    are_whole = {issubclass(kind, nn.Parameter) for kind in set(map(type, parameters))}
+    return len(are_whole) == 1 and all(parameter.device.type == "hpu" for parameter in parameters)
+
+
+@torch.no_grad()
+def clip_by_norm(parameters: Iterable[Tensor], max_norm: float) -> None:
+    groups = _gradients_by_type(parameters)
+    if groups:
+        norms = [norm for gradients in groups for norm in torch._foreach_norm(gradients)]
+        scale = (max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).clamp(max=1)
+        for gradients in groups:
+            torch._foreach_mul_(gradients, scale)
+
+
+@torch.no_grad()
+def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
+    for gradients in _gradients_by_type(parameters):
+        torch._foreach_clamp_min_(gradients, -limit)
+        torch._foreach_clamp_max_(gradients, limit)
+
+
+def _gradients_by_type(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups = defaultdict(list)
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            groups[gradient.dtype].append(gradient)
+    return list(groups.values())

@@ -1,0 +1,49 @@
+"""Operators that a card refuses, gets wrong or runs slowly, replaced for hpu tensors alone."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from lightning_hpu._core.kernels import attention, autocast, extrema, foreach, gather
+
+VARIABLE = "LIGHTNING_HPU_FIXES"
+
+_library: torch.library.Library | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The choices of a `GaudiConfig`. The defaults hold outside a Trainer."""
+
+    fused_attention: bool = True
+    safe_autocast: bool = True
+
+
+settings = Settings()
+
+
+def install() -> None:
+    """Call this once, after the bridge has registered its own kernels."""
+    global _library
+    value = os.environ.get(VARIABLE, "").strip() or "1"
+    if value not in ("0", "1"):
+        raise MisconfigurationException(f"{VARIABLE} is 0 for the bare card or 1 for the fixes, but it is {value!r}.")
+    if value == "1":
+        _library = torch.library.Library("aten", "IMPL")
+        for module in (attention, extrema, foreach, gather):
+            module.register(_library)
+        configure(settings)
+
+
+def are_installed() -> bool:
+    return _library is not None
+
+
+def configure(chosen: Settings) -> None:
+    global settings
+    settings = chosen
+    if are_installed():
+        attention.is_enabled = chosen.fused_attention
+        autocast.choose(safe=chosen.safe_autocast)

@@ -1,0 +1,121 @@
+"""Sends `scaled_dot_product_attention` to the card's fused kernel, where that gives the right result."""
+
+import warnings
+from collections import Counter
+from collections.abc import Hashable
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_info
+from torch import Tensor
+from torch.library import Library
+from torch.nn.attention import SDPBackend
+
+from lightning_hpu import bridge
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.kernels.attention_inputs import Attention
+from lightning_hpu._core.kernels.dispatch import replace
+from lightning_hpu._core.torch_internals import Operator
+
+FUSED = "fused"
+
+is_enabled = True
+calls: Counter[str] = Counter()  # under FUSED, or under the reason for the plain path
+
+# The error as a share of the result. The vendor's own tests allow about as much, on numbers near 1.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
+_DISAGREES = "the fused kernel gave a wrong result"
+
+_is_right: dict[Hashable, bool] = {}  # by kind of input
+_shapes_by_size: dict[Hashable, Hashable] = {}
+
+
+def register(library: Library) -> None:
+    replace(library, "scaled_dot_product_attention", _attend, when=lambda *_, **__: is_enabled)
+
+
+def _attend(
+    op: Operator,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa)
+    reason = _known_obstacle(attention) or _shape_confusion(attention) or _disagreement(attention)
+    if reason is not None:
+        if reason not in calls:
+            rank_zero_info(f"Some attention runs step by step, without the fused kernel, because {reason}.")
+        calls[reason] += 1
+        return attention.plain()
+    calls[FUSED] += 1
+    output = attention.fused()
+    if output.requires_grad and not torch_internals.is_traced(output):
+        output.register_hook(_refuse_second_derivative)
+    return output
+
+
+def _known_obstacle(attention: Attention) -> str | None:
+    query, mask = attention.query, attention.mask
+    if torch_internals.attention_backends() == [SDPBackend.MATH]:
+        return "`sdpa_kernel` asks for that"
+    if any(map(torch_internals.is_transformed, (query, attention.key, attention.value))):
+        return "its inputs are sharded or transformed"
+    if query.dtype not in _TOLERANCES:
+        return f"its inputs are {query.dtype}"
+    if not attention.fits_kernel():
+        return "its inputs have unusual shapes or types"
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        return "its mask needs a gradient"
+    # Only the second run shows whether the mask needs a gradient, and both must drop the same weights.
+    if attention.dropout and mask is not None and mask.is_floating_point():
+        return "it has dropout in a reentrant checkpoint" if torch_internals.is_in_reentrant_checkpoint() else None
+    return None
+
+
+def _shape_confusion(attention: Attention) -> str | None:
+    """In eager mode the kernel takes contiguous inputs for earlier ones of as many elements."""
+    inputs = attention.kernel_inputs()
+    if bridge.is_lazy() or torch_internals.is_traced(inputs[0]) or not all(x.is_contiguous() for x in inputs):
+        return None
+    shapes = tuple(x.shape for x in inputs)
+    if _shapes_by_size.setdefault(tuple(x.numel() for x in inputs), shapes) == shapes:
+        return None
+    return "the kernel would mistake its shape for an earlier one"
+
+
+def _disagreement(attention: Attention) -> str | None:
+    """Compare the two paths, once for each kind of input. Within a graph no value can be read."""
+    if torch_internals.is_traced(attention.query):
+        return None if all(_is_right.values()) else _DISAGREES
+    kind = attention.kind(with_sizes=not bridge.is_lazy())  # there each check cuts the graph, which compiles anew
+    if kind not in _is_right and not bridge.is_capturing():
+        # Hidden from `check` and from the trial of an HPU graph, which would take it for a wait in every step.
+        with torch.no_grad(), torch_internals.without_dispatch_modes():
+            error = attention.error_of_fused()
+        if error is not None:
+            _is_right[kind] = error <= _TOLERANCES[attention.query.dtype]
+            if not _is_right[kind]:
+                _warn(attention, error)
+    return None if _is_right.get(kind, True) else _DISAGREES
+
+
+def _warn(attention: Attention, error: float) -> None:
+    warnings.warn(
+        f"The card's fused attention is off by {error:.2%} for queries of shape {list(attention.query.shape)} and keys"
+        f" of shape {list(attention.key.shape)}, in {attention.query.dtype}. Such inputs take the plain path, which is"
+        " slower and needs more memory. `use_fused_attention=False` sends all attention that way.",
+        stacklevel=1,
+    )
+
+
+def _refuse_second_derivative(gradient: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "Fused attention cannot be differentiated twice (`create_graph=True`). Run the forward pass under"
+            " `torch.nn.attention.sdpa_kernel(SDPBackend.MATH)`, or set `use_fused_attention=False`."
+        )

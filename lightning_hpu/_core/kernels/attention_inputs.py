@@ -1,0 +1,125 @@
+"""One call of attention, put as the card's fused kernel wants it."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from lightning_hpu import bridge
+
+# The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
+_LOWEST = -1e9
+_ROWS_COMPARED = 4
+
+
+@dataclass
+class Attention:
+    """The arguments of `scaled_dot_product_attention`."""
+
+    query: Tensor  # [batch, heads, queries, width]
+    key: Tensor  # [batch, key heads, keys, width]
+    value: Tensor
+    mask: Tensor | None
+    dropout: float
+    is_causal: bool
+    scale: float | None
+    enable_gqa: bool
+
+    def kind(self, *, with_sizes: bool) -> Hashable:
+        """Without sizes, it tells of batch and lengths only whether they are 1, and whether the scores are square."""
+        given = [x for x in (self.query, self.key, self.value, self.mask) if x is not None]
+        query, key, value = self.kernel_inputs()
+        heads_and_widths = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
+        forms = [(x.dtype, x.is_contiguous(), *(size if with_sizes else size > 1 for size in x.shape)) for x in given]
+        return self.is_causal, query.shape[2] == key.shape[2], heads_and_widths, *forms
+
+    def kernel_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
+        return _four_dimensions(self.query), _four_dimensions(self.key), _four_dimensions(self.value)
+
+    def fits_kernel(self) -> bool:
+        """Whatever does not, the plain path computes or refuses."""
+        inputs = (self.query, self.key, self.value)
+        if not all(2 <= x.dim() == self.query.dim() <= 4 and x.numel() for x in inputs) or not 0 <= self.dropout < 1:
+            return False
+        if any(x.dtype != self.query.dtype or x.device != self.query.device for x in inputs):
+            return False
+        query, key, value = self.kernel_inputs()
+        batch, heads, queries, width = query.shape
+        key_heads, keys = key.shape[1:3]
+        if key.shape != (batch, key_heads, keys, width) or value.shape[:3] != key.shape[:3]:
+            return False
+        if not (key_heads in (1, heads) or (self.enable_gqa and heads % key_heads == 0)):
+            return False
+        return self.mask is None or self._mask_fits(self.mask, (batch, heads, queries, keys))
+
+    def _mask_fits(self, mask: Tensor, scores: tuple[int, ...]) -> bool:
+        if mask.dim() > self.query.dim() or mask.device != self.query.device:
+            return False
+        broadcasts = all(size in (1, full) for size, full in zip(_four_dimensions(mask).shape, scores, strict=True))
+        return broadcasts and mask.dtype in (torch.bool, torch.float32, self.query.dtype)
+
+    def plain(self) -> Tensor:
+        inputs = self.query, self.key, self.value, self.mask, self.dropout, self.is_causal
+        with sdpa_kernel(SDPBackend.MATH):  # newer bridges could choose the fused kernel themselves
+            return F.scaled_dot_product_attention(*inputs, scale=self.scale, enable_gqa=self.enable_gqa)
+
+    def fused(self) -> Tensor:
+        query, key, value = self.kernel_inputs()
+        # The kernel's own triangle is for square scores without a mask.
+        if self.mask is None and (not self.is_causal or query.shape[2] == key.shape[2]):
+            output = bridge.fused_attention(query, key, value, None, self.dropout, self.is_causal, self.scale)
+        else:
+            mask = self._whole_mask(slice(None))
+            is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
+            additive = self._finite(mask, is_hidden)
+            output = bridge.fused_attention(query, key, value, additive, self.dropout, False, self.scale)
+            output = output.masked_fill(is_hidden.all(-1, keepdim=True), 0)  # as PyTorch, for a query that sees nothing
+        return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
+
+    def error_of_fused(self) -> float | None:
+        """Its distance from the plain path on a few queries, as a share of the result. None if that is not finite."""
+        query, key, value = self.kernel_inputs()
+        step = -(-query.shape[2] // _ROWS_COMPARED)
+        rows = slice((query.shape[2] - 1) % step, None, step)
+        mask = self._whole_mask(rows) if self.is_causal or self.mask is not None else None
+        expected = Attention(query[:, :, rows], key, value, mask, 0.0, False, self.scale, self.enable_gqa).plain()
+        actual = _four_dimensions(replace(self, dropout=0.0).fused())[:, :, rows]
+        difference = actual.float() - expected.float()
+        if mask is not None and mask.is_floating_point():  # what padding attends to is a matter of rounding
+            difference = difference.masked_fill((mask <= _LOWEST / 2).all(-1, keepdim=True), 0)
+        error, size = torch.stack([difference.norm(), expected.float().norm()]).cpu()
+        if not size.isfinite():
+            return None
+        return float(error / size.clamp(min=torch.finfo().tiny))
+
+    def _whole_mask(self, rows: slice) -> Tensor:
+        """The mask of these queries with causality folded in, and without what `expand` has repeated."""
+        mask = None if self.mask is None else _four_dimensions(self.mask.detach())
+        if mask is not None:
+            for dim in (0, 1, 2):
+                if mask.stride(dim) == 0 and mask.shape[dim] > 1:
+                    mask = mask.narrow(dim, 0, 1)
+            if mask.shape[2] > 1 and rows != slice(None):
+                mask = mask[:, :, rows]
+            if not self.is_causal:
+                return mask
+        queries, keys = (torch.arange(x.shape[-2], device=x.device) for x in (self.query, self.key))
+        is_earlier = _four_dimensions(keys <= queries[rows, None])
+        if mask is None:
+            return is_earlier
+        return mask & is_earlier if mask.dtype == torch.bool else torch.where(is_earlier, mask, -torch.inf)
+
+    def _finite(self, mask: Tensor, is_hidden: Tensor) -> Tensor:
+        """An additive mask in a shape that the kernel takes. What is hidden stays below all else."""
+        dtype = self.query.dtype
+        bias = torch.zeros_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask.clamp(min=_LOWEST).to(dtype)
+        query, key, _ = self.kernel_inputs()
+        queries = query.shape[2] if mask.shape[1] > 1 else -1
+        return bias.masked_fill_(is_hidden, 2 * _LOWEST).expand(query.shape[0], -1, queries, key.shape[2])
+
+
+def _four_dimensions(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 4 else tensor[(None,) * (4 - tensor.dim())]

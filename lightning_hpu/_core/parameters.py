@@ -1,0 +1,83 @@
+"""Moves parameters between host and card.
+
+In lazy mode a move makes new Parameter objects, which have neither the ties nor the hooks of the old ones.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor, nn
+
+from lightning_hpu import bridge
+from lightning_hpu._core import torch_internals
+
+_Slot = tuple[nn.Module, str]
+
+
+def move(module: nn.Module, device: torch.device) -> None:
+    """As `module.to(device)`, and its parameters keep their ties, hooks and attributes."""
+    found = _parameters(module)
+    attachments = [_attachments(parameter) for parameter, _ in found]
+    for _, slots in found:
+        for slot in slots[1:]:
+            torch_internals.empty_parameter_slot(*slot)  # or each would get a copy of its own
+    try:
+        module.to(device)  # unlike `cpu()`, this makes the old objects stand for the new ones
+    finally:
+        for (old, slots), attached in zip(found, attachments, strict=True):
+            owner, name = slots[0]
+            new = owner.get_parameter(name)
+            _put(new, slots[1:], {} if new is old else attached)
+
+
+def convert_parameters(
+    module: nn.Module, convert: Callable[[Tensor], Tensor], then: Callable[[nn.Parameter], Any] | None = None
+) -> None:
+    """Give each parameter the values `convert(values)`, on any device. `then` gets it before the next is touched.
+
+    Use it in place of `parameter.data = ...`, which in lazy mode drops values that lie on another device.
+    """
+    found = _parameters(module)[::-1]
+    while found:
+        parameter, slots = found.pop()
+        values = convert(parameter.data)
+        if values.device == parameter.device or not (bridge.is_loaded() and bridge.is_lazy()):
+            parameter.data = values
+        else:
+            attached = _attachments(parameter)
+            parameter = nn.Parameter(values, parameter.requires_grad)
+            _put(parameter, slots, attached)
+        if then is not None:
+            then(parameter)
+
+
+def require_initialized(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise MisconfigurationException(
+                f"`{name}` has no shape yet, and in lazy mode it would stay empty on the card. Call the model once on"
+                " the CPU before the Trainer runs."
+            )
+
+
+def _parameters(module: nn.Module) -> list[tuple[nn.Parameter, list[_Slot]]]:
+    """Each parameter once, with every place that holds it."""
+    found: dict[int, tuple[nn.Parameter, list[_Slot]]] = {}
+    for owner in module.modules():
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            found.setdefault(id(parameter), (parameter, []))[1].append((owner, name))
+    return list(found.values())
+
+
+def _attachments(parameter: nn.Parameter) -> dict[str, Any]:
+    attributes = {name: value for name, value in vars(parameter).items() if name not in bridge.ADDED_ATTRIBUTES}
+    return attributes | torch_internals.tensor_hooks(parameter)
+
+
+def _put(parameter: nn.Parameter, slots: list[_Slot], attachments: dict[str, Any]) -> None:
+    for name, value in attachments.items():
+        setattr(parameter, name, value)
+    for owner, name in slots:
+        setattr(owner, name, parameter)

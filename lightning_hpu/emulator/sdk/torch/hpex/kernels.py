@@ -1,0 +1,80 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from ..utils.internal import is_lazy
+
+__all__ = ["FusedSDPA"]
+
+_shapes_by_size: dict[tuple[int, ...], list[torch.Size]] = {}
+
+
+class FusedSDPA(torch.autograd.Function):
+    """The mask gets no gradient. Options past `recompute_mode` are not emulated."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        softmax_mode: str = "None",
+        recompute_mode: bool | None = None,
+    ) -> Tensor:
+        is_training = q.requires_grad or k.requires_grad or v.requires_grad
+        softmax_mode, recomputes = softmax_mode.lower(), recompute_mode in (None, True)
+        if q.device.type != "hpu":
+            raise NotImplementedError(f"FusedSDPA has no kernel for the device {q.device}.")
+        if recomputes and is_training and softmax_mode == "fast" and not is_causal:
+            raise AssertionError("In training with recomputation, the fast softmax needs `is_causal`.")
+        _refuse_known_size_in_new_shape(q, k, v)
+        ctx.shapes = q.shape, k.shape, v.shape
+        ctx.settings = is_causal, dropout_p, q.shape[-1] ** -0.5 if scale is None else scale, softmax_mode
+        is_grouped = q.dim() == 4 and k.shape[1] not in (1, q.shape[1])
+        if is_grouped:
+            q, k, v, attn_mask = _by_group(q, k, v, attn_mask)
+        output, *statistics = torch.ops.hpu.sdpa_recomp_fwd(
+            q, k, v, attn_mask, dropout_p, ctx.settings[2], is_causal, is_training, softmax_mode, None, "left"
+        )
+        ctx.output_shape = output.shape
+        if is_grouped:
+            output = output.flatten(1, 2)
+        # Without recomputation the card keeps all weights. Here they only take their memory.
+        weights = None if recomputes or not is_training else q.new_empty((*output.shape[:-1], k.shape[-2]))
+        ctx.save_for_backward(q, k, v, attn_mask, *statistics, output, weights)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        *saved, output, _ = ctx.saved_tensors
+        dout, output = dout.reshape(ctx.output_shape), output.reshape(ctx.output_shape)
+        grads = torch.ops.hpu.sdpa_recomp_bwd(dout, *saved, *ctx.settings, output)
+        return *(grad.reshape(shape) for grad, shape in zip(grads, ctx.shapes, strict=True)), *[None] * 6
+
+
+def _by_group(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """Adjacent query heads share a key head."""
+    groups = k.shape[1]
+    if mask is not None:
+        if mask.dim() != 4:
+            raise ValueError("With grouped heads, FusedSDPA takes a mask of four dimensions.")
+        mask = mask.unflatten(1, (groups, -1)) if mask.shape[1] == q.shape[1] else mask.unsqueeze(1)
+    return q.unflatten(1, (groups, -1)), k.unsqueeze(2), v.unsqueeze(2), mask
+
+
+def _refuse_known_size_in_new_shape(*inputs: Tensor) -> None:
+    if is_lazy() or is_fake(inputs[0]) or not all(tensor.is_contiguous() for tensor in inputs):
+        return
+    shapes = [tensor.shape for tensor in inputs]
+    earlier = _shapes_by_size.setdefault(tuple(shape.numel() for shape in shapes), shapes)
+    if earlier != shapes:
+        raise RuntimeError(
+            f"In eager mode a card would give wrong values here: FusedSDPA has had contiguous inputs of as many"
+            f" elements in the shapes {[list(shape) for shape in earlier]}, and takes these for the same."
+        )

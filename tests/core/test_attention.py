@@ -1,0 +1,184 @@
+"""Attention on a card gives the CPU's result and gradients, with the fused kernel wherever that can."""
+
+import itertools
+import math
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge
+from lightning_hpu.emulator import counts
+from lightning_hpu.utilities import attention_calls
+from tests.models import Regression, loader, trainer
+from tests.processes import BARE, fork_ranks
+
+pytestmark = pytest.mark.hpu
+
+attend = F.scaled_dot_product_attention
+
+
+def inputs(queries=5, keys=5, key_heads=4, dtype=torch.float32):
+    """As models make them: views of tensors [batch, tokens, heads, width]."""
+    shapes = (2, queries, 4, 8), (2, keys, key_heads, 8), (2, keys, key_heads, 6)
+    return [torch.randn(shape, dtype=dtype).transpose(1, 2) for shape in shapes]
+
+
+def with_gradients(function, tensors, device, **options):
+    tensors = [x if x is None else x.detach().to(device).requires_grad_(x.requires_grad) for x in tensors]
+    trained = [x.requires_grad_() for x in tensors[:3]] + [x for x in tensors[3:] if x is not None and x.requires_grad]
+    output = function(*tensors, **options)
+    return output, torch.autograd.grad(output.float().sin().sum(), trained)
+
+
+def assert_as_on_cpu(*tensors, function=attend, tolerance=1e-5, **options):
+    """Return the paths that the card took."""
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = with_gradients(attend, tensors, "cpu", **options)
+    before = Counter(attention_calls())
+    actual = with_gradients(function, tensors, "hpu", **options)
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance, check_device=False)
+    return list(Counter(attention_calls()) - before)
+
+
+def masks(queries, keys):
+    """Left padding hides whole slices of keys, and with causality all keys of some queries."""
+    is_real = torch.arange(keys) >= torch.tensor([0, keys - 2])[:, None, None, None]
+    causal = is_real & torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+    yield from (None, is_real, is_real.expand(2, 4, queries, keys), causal, causal[0, 0])
+    for hidden in (-math.inf, torch.finfo().min):
+        yield torch.zeros(causal.shape).masked_fill(~causal, hidden)
+    yield torch.randn(1, 4, 1, keys)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_masks_causality_grouped_heads_and_cached_decoding(dtype, tolerance, lazy, recwarn):
+    torch.manual_seed(0)
+    for (queries, keys), key_heads in itertools.product([(7, 7), (1, 140), (3, 140), (140, 140)], [4, 2, 1]):
+        tensors, options = inputs(queries, keys, key_heads, dtype), {"enable_gqa": True, "tolerance": tolerance}
+        for mask in masks(queries, keys):
+            assert assert_as_on_cpu(*tensors, mask, scale=0.2, **options) == ["fused"]
+        assert assert_as_on_cpu(*tensors, is_causal=True, **options) == ["fused"]
+    assert assert_as_on_cpu(*(x[0] for x in inputs()), torch.randn(5, 5)) == ["fused"]
+    assert not recwarn.list
+
+
+def test_a_mask_and_causality_together():
+    tensors, mask = inputs(), torch.randn(2, 1, 5, 5)
+    folded = mask.masked_fill(torch.ones(5, 5).triu(1).bool(), -math.inf)
+    actual = attend(*(x.to("hpu") for x in (*tensors, mask)), is_causal=True)
+    torch.testing.assert_close(actual.cpu(), attend(*tensors, folded))
+
+
+def test_compiled_and_in_inference_mode():
+    compiled = torch.compile(lambda *given: attend(*given), backend="hpu_backend", fullgraph=True)
+    tensors, mask = inputs(), list(masks(5, 5))[3]
+    assert assert_as_on_cpu(*tensors, mask, function=compiled) == ["fused"]
+    for function in (attend, compiled):
+        before = attention_calls()["fused"]
+        with torch.inference_mode():
+            actual = function(*(x.to("hpu") for x in (*tensors, mask)))
+        torch.testing.assert_close(actual.cpu(), attend(*tensors, mask))
+        assert attention_calls().keys() == {"fused"} and attention_calls()["fused"] > before
+
+
+def test_dropout_drops_the_same_weights_in_both_passes(lazy):
+    torch.manual_seed(0)
+    query, key = (torch.randn(1, 2, 64, 8).to("hpu") for _ in "qk")
+    value = torch.eye(64).expand(1, 2, -1, -1).to("hpu").requires_grad_()
+    weights = attend(query, key, value, dropout_p=0.25)  # of an identity, the output is the weights
+    weights.sum().backward()
+    exact = attend(query.cpu(), key.cpu(), value.detach().cpu())
+    assert (weights == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
+    torch.testing.assert_close(weights.cpu(), exact * (weights.cpu() != 0) / 0.75)
+    torch.testing.assert_close(value.grad[..., 0], weights.sum(2))
+    assert attention_calls() == {"fused": 1}
+
+
+def test_what_the_kernel_gets_wrong_takes_the_plain_path_and_is_counted():
+    assert assert_as_on_cpu(*inputs(), torch.randn(1, 4, 5, 5, requires_grad=True)) == ["its mask needs a gradient"]
+    assert assert_as_on_cpu(*inputs(dtype=torch.float16), tolerance=1e-2) == ["its inputs are torch.float16"]
+    assert assert_as_on_cpu(*(x[None] for x in inputs())) == ["its inputs have unusual shapes or types"]
+    rows, columns = ([torch.randn(shape) for _ in "qkv"] for shape in ((6, 2, 4, 8), (4, 2, 6, 8)))  # axial attention
+    assert assert_as_on_cpu(*rows) == assert_as_on_cpu(*rows) == ["fused"]
+    assert assert_as_on_cpu(*columns) == ["the kernel would mistake its shape for an earlier one"]
+    with pytest.raises(RuntimeError, match="must match"):
+        attend(*(x.to("hpu") for x in inputs(key_heads=2)))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_learned_bias_with_dropout_in_a_checkpoint(reentrant):
+    def layer(value):
+        return attend(query, query, value, bias * 2, dropout_p=0.5)
+
+    query, bias = torch.randn(1, 2, 8, 8).to("hpu"), torch.randn(1, 2, 8, 8).to("hpu").requires_grad_()
+    value = torch.eye(8).expand(1, 2, -1, -1).to("hpu").requires_grad_()
+    weights = checkpoint(layer, value, use_reentrant=reentrant)
+    weights.sum().backward()
+    torch.testing.assert_close(value.grad[..., 0], weights.sum(2))
+    assert bias.grad.any()
+
+
+def test_a_second_derivative_is_refused_with_a_remedy_that_works():
+    def penalty(device):
+        x = query.to(device).requires_grad_()
+        (gradient,) = torch.autograd.grad(attend(x, x, x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), x)
+
+    query = inputs()[0]
+    with pytest.raises(RuntimeError, match=r"differentiated twice.*sdpa_kernel"):
+        penalty("hpu")
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(penalty("hpu"), penalty("cpu"), check_device=False, atol=1e-3, rtol=1e-4)
+
+
+def test_each_kind_of_input_is_checked_once_and_a_wrong_one_stays_plain(lazy, monkeypatch):
+    def wrong_when_causal(query, key, value, mask, dropout, is_causal, scale):
+        return stock(query, key, value, mask, dropout, is_causal, scale) * (1.01 if is_causal else 1)
+
+    stock, tensors = bridge.fused_attention, inputs()
+    monkeypatch.setattr(bridge, "fused_attention", wrong_when_causal)
+    with pytest.warns(UserWarning, match=r"off by 1\.00% for queries of shape \[2, 4, 5, 8\]") as caught:
+        for _ in range(2):
+            assert assert_as_on_cpu(*tensors, is_causal=True) == ["the fused kernel gave a wrong result"]
+    assert len(caught) == 1
+    on_card, waits = [x.to("hpu") for x in tensors], []
+    for _ in range(2):
+        before = counts()
+        attend(*on_card)
+        waits.append((counts() - before).host_syncs)
+    assert (waits, attention_calls()["fused"]) == ([1, 0], 2)
+
+
+def test_the_switch_turns_it_off_for_the_time_of_a_run():
+    def make_net():
+        return nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0)
+
+    for is_on, calls in ((False, {}), (True, {"fused": 6})):
+        strategy = SingleHPUStrategy(gaudi_config=GaudiConfig(use_fused_attention=is_on))
+        trainer(strategy=strategy).fit(Regression(make_net), loader())
+        assert attention_calls() == calls
+
+
+@pytest.mark.hpu(cards=0)
+def test_a_layer_at_2048_tokens_peaks_at_under_a_fifth_of_the_plain_paths_memory():
+    """What the step itself allocates: inputs, activations and gradients."""
+
+    def peak():
+        from transformers import BertConfig
+        from transformers.models.bert.modeling_bert import BertLayer
+
+        layer = BertLayer(BertConfig(attn_implementation="sdpa")).to("hpu")
+        weights = torch.hpu.memory_allocated()
+        is_real = (torch.arange(2048) < 2000).to("hpu").expand(1, 1, 2048, 2048)
+        output = layer(torch.randn(1, 2048, 768).to("hpu"), is_real)
+        (output[0] if isinstance(output, tuple) else output).sum().backward()
+        return torch.hpu.max_memory_allocated() - weights
+
+    (fused,), (plain,) = fork_ranks(peak), fork_ranks(peak, env=BARE)
+    print(f"fused {fused / 2**20:.0f} MiB, plain {plain / 2**20:.0f} MiB")
+    assert fused < plain / 5
