@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, BloomConfig
 
-from lightning_hpu import bridge
-from lightning_hpu.compilation import CompiledRegions
-from lightning_hpu.graphs import GraphCache
+from lightning_hpu._core import bridge
+from lightning_hpu._core.compilation import CompiledRegions
+from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu_recipes.common.generation import cuda_graph
 from lightning_hpu_recipes.llm.decoding import Generator, Request
 

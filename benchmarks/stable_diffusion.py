@@ -20,7 +20,8 @@ from transformers import CLIPTextConfig, CLIPTextModel
 
 from benchmarks.harness import Result, Timed, clock, compare
 from benchmarks.training import QUIET
-from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge
+from lightning_hpu import GaudiConfig, SingleHPUStrategy
+from lightning_hpu._core import bridge
 from lightning_hpu_recipes.stable_diffusion import StableDiffusionDataModule, StableDiffusionModule
 from lightning_hpu_recipes.stable_diffusion.digits import word_tokenizer
 

@@ -1,16 +1,14 @@
 """Intel Gaudi (HPU) support for PyTorch Lightning. Importing it registers the accelerator and its strategies."""
 
+import importlib as _importlib
+import sys as _sys
 from typing import Any as _Any
 
-from lightning_hpu import bridge as _bridge
-from lightning_hpu import emulator as _emulator
-from lightning_hpu import pytorch as _lightning_habana
-from lightning_hpu import registration as _registration
-from lightning_hpu.accelerator import HPUAccelerator
-from lightning_hpu.checkpoint import HPUCheckpointIO
+from lightning_hpu import _moved_modules, emulator, pytorch
+from lightning_hpu._core import bridge as _bridge
+from lightning_hpu._core import kernels as _kernels
 from lightning_hpu.config import GaudiConfig
-from lightning_hpu.precision import HPUPrecisionPlugin
-from lightning_hpu.profiler import HPUProfiler
+from lightning_hpu.pytorch import HPUAccelerator, HPUCheckpointIO, HPUPrecisionPlugin, HPUProfiler
 from lightning_hpu.strategies import (
     FastDDPStrategy,
     HPUDDPStrategy,
@@ -40,18 +38,20 @@ __all__ = [
 
 def emulate(cards: int = 1) -> None:
     """Give this process, and those it starts, `cards` emulated Gaudi cards. Call it at the top of the script."""
-    _emulator.emulate(cards)
+    emulator.emulate(cards)
 
 
 def __getattr__(name: str) -> _Any:
-    """The further names that lightning-habana had at its top level."""
+    """The further names that lightning-habana had at its top level, and the modules that have moved."""
     if name == "HPU_AVAILABLE":  # the card is looked for only when this is asked
         return HPUAccelerator.is_available()
-    if name in _lightning_habana.__all__:
-        return getattr(_lightning_habana, name)
+    if name in pytorch.__all__:
+        return getattr(pytorch, name)
+    if f"{__name__}.{name}" in _moved_modules.NEW_PATHS:
+        return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_registration.register()
-_bridge.when_loaded(_registration.adapt_to_bridge)
-_emulator.emulate_if_asked()
+_sys.meta_path.append(_moved_modules.Finder())
+_bridge.when_loaded(_kernels.install)
+emulator.emulate_if_asked()

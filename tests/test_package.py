@@ -9,7 +9,8 @@ def test_setup_lists_every_package():
     setup.read(ROOT / "setup.cfg")
     folders = [path.parent for top in ("lightning_hpu", "recipes") for path in (ROOT / top).rglob("__init__.py")]
     names = {".".join(folder.relative_to(ROOT).parts) for folder in folders if "sdk" not in folder.parts}  # sdk is data
-    assert set(setup["options"]["packages"].split()) == {re.sub("^recipes", "lightning_hpu_recipes", n) for n in names}
+    names = {re.sub("^recipes", "lightning_hpu_recipes", name).replace("._entry", "_command") for name in names}
+    assert set(setup["options"]["packages"].split()) == names
 
 
 def test_links_in_the_manual_lead_somewhere():

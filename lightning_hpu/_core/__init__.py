@@ -1,1 +1,1 @@
-"""What knows the card, and no Trainer."""
+"""All that knows the card. It knows no Trainer and no Fabric."""

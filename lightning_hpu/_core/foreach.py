@@ -1,13 +1,10 @@
-"""Steps stock optimizers, and clips, with one launch for all parameters.
+"""Steps stock optimizers with one launch for all parameters.
 
 The card has foreach kernels, but PyTorch does not list it as a device that does, and so loops over the parameters.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Adafactor, Optimizer
 from torch.utils.hooks import RemovableHandle
@@ -55,28 +52,3 @@ def _is_uniform(group: dict[str, Any]) -> bool:
     parameters = group["params"]
     are_whole = {issubclass(kind, nn.Parameter) for kind in set(map(type, parameters))}
     return len(are_whole) == 1 and all(parameter.device.type == "hpu" for parameter in parameters)
-
-
-@torch.no_grad()
-def clip_by_norm(parameters: Iterable[Tensor], max_norm: float) -> None:
-    groups = _gradients_by_type(parameters)
-    if groups:
-        norms = [norm for gradients in groups for norm in torch._foreach_norm(gradients)]
-        scale = (max_norm / (torch.linalg.vector_norm(torch.stack(norms)) + 1e-6)).clamp(max=1)
-        for gradients in groups:
-            torch._foreach_mul_(gradients, scale)
-
-
-@torch.no_grad()
-def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
-    for gradients in _gradients_by_type(parameters):
-        torch._foreach_clamp_min_(gradients, -limit)
-        torch._foreach_clamp_max_(gradients, limit)
-
-
-def _gradients_by_type(parameters: Iterable[Tensor]) -> list[list[Tensor]]:
-    groups = defaultdict(list)
-    for parameter in parameters:
-        if (gradient := parameter.grad) is not None:
-            groups[gradient.dtype].append(gradient)
-    return list(groups.values())

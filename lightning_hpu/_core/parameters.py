@@ -10,8 +10,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 
-from lightning_hpu import bridge
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import bridge, torch_internals
 
 _Slot = tuple[nn.Module, str]
 
@@ -58,7 +57,7 @@ def require_initialized(module: nn.Module) -> None:
         if nn.parameter.is_lazy(parameter):
             raise MisconfigurationException(
                 f"`{name}` has no shape yet, and in lazy mode it would stay empty on the card. Call the model once on"
-                " the CPU before the Trainer runs."
+                " the CPU before it is set up."
             )
 
 

@@ -1,4 +1,4 @@
-"""The private names of torch that the core uses."""
+"""The private names of torch that we use."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -6,15 +6,37 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.attention
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn.attention import SDPBackend
-from torch.utils._python_dispatch import _disable_current_modes, is_traceable_wrapper_subclass
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, is_traceable_wrapper_subclass
 
+BatchNorm = _BatchNorm
+DispatchMode = TorchDispatchMode
 Operator = torch._ops.OpOverload
 
+foreach_clamp_max_ = torch._foreach_clamp_max_
+foreach_clamp_min_ = torch._foreach_clamp_min_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+foreach_zero_ = torch._foreach_zero_
+
+tree_flatten = _pytree.tree_flatten
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+tree_unflatten = _pytree.tree_unflatten
+
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
+
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastHPU)  # type: ignore[attr-defined]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # The dispatcher
@@ -44,6 +66,22 @@ def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
 
 
+def base_name(op: Operator) -> str:
+    """Without the overload, as in `aten::max`."""
+    return str(op._schema.name)
+
+
+@cache
+def is_composite(op: Operator) -> bool:
+    """Whether torch computes it from other operators on a card."""
+    has_own_kernel, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
+    return op.namespace == "aten" and has_own_kernel(name, _COMPOSITE) and not has_own_kernel(name, "HPU")
+
+
+def decompose(op: Operator, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
 def is_mutable(op: Operator) -> bool:
     return bool(op._schema.is_mutable)
 
@@ -59,6 +97,10 @@ def without_autocast() -> AbstractContextManager[Any]:
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
     return _disable_current_modes()
+
+
+def without_subclass_functions() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def hidden_from_dynamo(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -96,6 +138,11 @@ def is_in_reentrant_checkpoint() -> bool:
     return is_in_autograd_function() or (is_in_backward and not has_saved_tensor_hooks())
 
 
+def backward_retains_graph() -> bool:
+    """Whether the running backward pass was given `retain_graph=True`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
 def attention_backends() -> list[SDPBackend]:
     """Those that `sdpa_kernel` allows at present."""
     return list(torch.nn.attention._cur_sdpa_kernel_backends())
@@ -108,6 +155,15 @@ def compile_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
+def allow_recompilations(count: int) -> AbstractContextManager[Any]:
+    config = torch._dynamo.config
+    patch: AbstractContextManager[Any] = config.patch(
+        recompile_limit=max(count, config.recompile_limit),
+        accumulated_recompile_limit=max(count, config.accumulated_recompile_limit),
+    )
+    return patch
+
+
 def compile_backward_without_autocast() -> AbstractContextManager[Any]:
     """By default the backward pass is traced under the forward pass's autocast."""
     import torch._functorch.config
@@ -116,7 +172,50 @@ def compile_backward_without_autocast() -> AbstractContextManager[Any]:
     return patch
 
 
-# Parameters
+# Modules, tensors and optimizers
+
+
+def route_calls(module: nn.Module, function: Callable[..., Any] | None) -> None:
+    """Have `function` take the module's calls. This is the slot of `Module.compile`, which is not saved or copied."""
+    module._compiled_call_impl = function
+
+
+def is_routed(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def call_unrouted(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module._call_impl(*args, **kwargs)
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Several times quicker than `named_parameters(recurse=False)`. A value may be None."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def is_saved_buffer(module: nn.Module, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return [hook for kind in MODULE_HOOKS for hook in getattr(module, kind).values()]
+
+
+def backward_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
+    return list((tensor._backward_hooks or {}).values())
+
+
+def version(tensor: Tensor) -> int:
+    """A number that rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def note_step_for_schedulers(optimizer: Any) -> None:
+    optimizer._opt_called = True
 
 
 def tensor_hooks(tensor: Tensor) -> dict[str, Any]:
@@ -129,7 +228,22 @@ def empty_parameter_slot(module: nn.Module, name: str) -> None:
     module._parameters[name] = None
 
 
-# FSDP
+# Several ranks
+
+
+def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int) -> None:
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
+
+
+def exclude_parameters_from_broadcast(module: Any) -> None:
+    module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_parameters()]
+
+
+def recompute_in_backward(module: nn.Module) -> None:
+    """Activation checkpointing without a wrapper, so that the keys of the state dict stay."""
+    from torch.distributed._composable import checkpoint
+
+    checkpoint(module)
 
 
 def wait_for_prefetch_on_own_stream(root: nn.Module) -> None:

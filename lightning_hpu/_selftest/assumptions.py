@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lightning_hpu import bridge, stalls
+from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case, expect, refused
 
 CASES: list[Case] = []
@@ -225,4 +225,4 @@ def patches_to_torch() -> None:
     torch.save([layer.weight, layer.weight], "file.pt")
     first, second = torch.load("file.pt")
     expect(first.data_ptr() == second.data_ptr(), False)
-    expect((bool(layer._forward_pre_hooks), type(layer.weight).__name__), (True, "HabanaParameterWrapper"))
+    expect((bool(torch_internals.module_hooks(layer)), type(layer.weight).__name__), (True, "HabanaParameterWrapper"))

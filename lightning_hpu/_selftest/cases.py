@@ -13,10 +13,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lightning_hpu import bridge, emulator
-from lightning_hpu._core import kernels
-from lightning_hpu.accelerator import MODULE_ID, HPUAccelerator, require_card
-from lightning_hpu.diagnostics.processes import ProcessError, in_forks
+from lightning_hpu import emulator
+from lightning_hpu._core import bridge, kernels
+from lightning_hpu._core.cards import MODULE_ID, require_card
+from lightning_hpu._core.processes import ProcessError, in_forks
+from lightning_hpu.pytorch.accelerator import HPUAccelerator
 
 EAGER, LAZY, BOTH = ("eager",), ("lazy",), ("eager", "lazy")
 

@@ -5,10 +5,10 @@ import os
 import torch
 import torch.distributed as dist
 
-from lightning_hpu import bridge
+from lightning_hpu._core import bridge
+from lightning_hpu._core.cards import CARD, MODULE_ID, VISIBLE_MODULES
 from lightning_hpu._selftest.assumptions import assumption, card
 from lightning_hpu._selftest.cases import EAGER, LAZY, expect, refused
-from lightning_hpu.accelerator import CARD, MODULE_ID, VISIBLE_MODULES
 
 
 @assumption(EAGER, ranks=2)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_hpu import bridge
+from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._selftest.assumptions import assumption, card, compiles
 from lightning_hpu._selftest.cases import EAGER, LAZY, expect, refused
 
@@ -28,7 +28,7 @@ _PAUSE_SECONDS = 2.0
 
 _FAILING_ALONE = """
 import os, time, torch, lightning_hpu
-lightning_hpu.bridge.load()
+lightning_hpu._core.bridge.load()
 torch.distributed.init_process_group("hccl")
 torch.distributed.barrier()
 if os.environ["RANK"] == "1":
@@ -196,7 +196,7 @@ def foreach_kernels() -> None:
     torch.cat(weights).sum().backward()
     with refused("clipping with `foreach=True`"):
         nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-    counts = [compiles(lambda n: torch._foreach_mul(weights, n)[0], number) for number in (0.3, 0.3, 0.4)]
+    counts = [compiles(lambda n: torch_internals.foreach_mul(weights, n)[0], number) for number in (0.3, 0.3, 0.4)]
     expect([bool(count) for count in counts], [True, False, True])
 
 

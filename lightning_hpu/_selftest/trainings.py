@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
-from lightning_hpu import bridge, config
+from lightning_hpu._core import bridge, config
+from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case
-from lightning_hpu.config import GaudiConfig
 
 _STEPS, _CLIP = 6, 0.2
 # The error as a share of what training changed. A wrong average or a lost step gives several times the larger one.

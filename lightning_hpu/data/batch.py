@@ -2,7 +2,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+
+from lightning_hpu._core.torch_internals import tree_map
 
 
 class StaticBatch(NamedTuple):

@@ -64,7 +64,7 @@ class StaticLoader:
             if values is not None and not callable(values) and len(values) != len(dataset):
                 raise ValueError(f"`{name}` has {len(values)} entries, but the data set has {len(dataset)}.")
         self.dataset, self.batch_size = dataset, batch_size
-        self._collate, self._shuffle, self._seed = collate_fn, shuffle, seed
+        self.collate_fn, self._shuffle, self._seed = collate_fn, shuffle, seed
         self._lengths, self._units = lengths, units
         self._accumulation, self._num_workers = accumulate_grad_batches, num_workers
         self._epoch = 0
@@ -91,7 +91,7 @@ class StaticLoader:
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self._epoch)
         batches: Iterable[StaticBatch] = DataLoader(
-            _Assembler(None if self._is_stream else self.dataset, self._collate),
+            _Assembler(None if self._is_stream else self.dataset, self.collate_fn),
             sampler=itertools.islice(self._orders(), self._given, None),
             batch_size=None,
             collate_fn=_unchanged,

@@ -1,4 +1,4 @@
-"""What `GaudiCheck` and the `check` command are made of."""
+"""Watches steps for what makes a card slow. `GaudiCheck` and the `check` command report its findings."""
 
 from lightning_hpu.diagnostics.report import Finding, Report
 

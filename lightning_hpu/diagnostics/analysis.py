@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from lightning_hpu import bridge, stalls
+from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu.diagnostics.graph_breaks import GraphBreaks
 from lightning_hpu.diagnostics.patching import replaced
-from lightning_hpu.diagnostics.places import Locator, Origin, Place
 from lightning_hpu.diagnostics.recompiles import Recompiles
 from lightning_hpu.diagnostics.report import Finding
+from lightning_hpu.diagnostics.source_lines import Locator, Origin, Place
 
 _HEAVY = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
-_SPOKEN = {
+_DESCRIPTIONS = {
     "__bool__": "A condition on a tensor",
     "__float__": "`float()`",
     "__int__": "`int()`",
@@ -81,7 +81,7 @@ class Analysis:
         self._recompiles.end_step()
 
     def _before_module(self, module: nn.Module, args: Any) -> None:
-        if any(parameter is not None for parameter in module._parameters.values()):
+        if any(parameter is not None for parameter in torch_internals.own_parameters(module).values()):
             self._calls[id(module)] += 1
             if self._calls[id(module)] > self._passes:
                 self._passes += 1
@@ -101,30 +101,32 @@ class Analysis:
     def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         arguments, results = stalls.flattened((*args, *kwargs.values())), stalls.flattened([result])
         name = self._function.name or func.overloadpacket.__name__
-        spoken = _SPOKEN.get(name, f"`{name.strip('_')}`")
+        description = _DESCRIPTIONS.get(name, f"`{name.strip('_')}`")
         if not any(map(_is_on_card, (*arguments, *results))):
             if torch.Tag.nondeterministic_seeded in func.tags:
                 self._breaks.note_host_draw()
-            elif func._schema.name in _HEAVY:
-                self._record("cpu_tensor", self._locator.caller(), f"{spoken}{{}} computes on the CPU in a step.")
+            elif torch_internals.base_name(func) in _HEAVY:
+                self._record("cpu_tensor", self._locator.caller(), f"{description}{{}} computes on the CPU in a step.")
             return
         stall, origin = stalls.classify(func, args, kwargs, result), self._locator.caller()
         if stall == "host_read":
             if not self._function.checks_only_on_host:
-                self._note_wait(spoken, is_download=isinstance(result, Tensor))
+                self._note_wait(description, is_download=isinstance(result, Tensor))
             return
         if stall == "dynamic_shape":
             self._recompiles.note_dynamic_shape()
-            spoken = spoken.replace("ndexing", "ndexing with a boolean mask").replace("by index", "by a boolean mask")
+            description = description.replace("ndexing", "ndexing with a boolean mask").replace(
+                "by index", "by a boolean mask"
+            )
             what = "has a shape that depends on values: the host waits, each size compiles, and no HPU graph holds it"
-            self._record("dynamic_shape", origin, f"{spoken}{{}} {what}.")
+            self._record("dynamic_shape", origin, f"{description}{{}} {what}.")
         if origin and any(map(_is_wide, results)) and not (self._has_float64 and any(map(_is_wide, arguments))):
             self._has_float64 = True
-            self._record("float64", origin, f"{spoken}{{}} gives float64, which a card computes as float32.")
-        self._recompiles.note_operator(origin, spoken, func, arguments, results)
+            self._record("float64", origin, f"{description}{{}} gives float64, which a card computes as float32.")
+        self._recompiles.note_operator(origin, description, func, arguments, results)
 
-    def _note_wait(self, spoken: str, is_download: bool = False) -> None:
-        message = f"{spoken}{{}} makes the host wait for the card, which then waits for the host."
+    def _note_wait(self, description: str, is_download: bool = False) -> None:
+        message = f"{description}{{}} makes the host wait for the card, which then waits for the host."
         self._record("host_sync", self._locator.caller(), message, is_download)
 
     def _record(self, kind: str, origin: Origin | None, message: str, is_download: bool = False) -> None:
@@ -167,7 +169,7 @@ class _RunningFunction(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         # Printing turns dispatch modes off.
         if _is_on_card(args[0] if args else None) and (name == "__repr__" or (name == "__format__" and args[0].dim())):
-            self._note_wait(_SPOKEN[name])
+            self._note_wait(_DESCRIPTIONS[name])
         self.name = "" if name in ("backward", "grad", "__get__") else name
         # PyTorch reads the classes to check their range. The card has a kernel of its own for this.
         self.checks_only_on_host = name == "one_hot" and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0

@@ -4,8 +4,8 @@ import re
 
 import torch
 
-from lightning_hpu.diagnostics.places import Place
 from lightning_hpu.diagnostics.report import Finding
+from lightning_hpu.diagnostics.source_lines import Place
 
 _LONGEST_MESSAGE = 600
 _NO_CUDA = re.compile(r"\bCUDA\b|NVIDIA driver|'_cuda_")

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
 from torchmetrics import Metric
 
-from lightning_hpu import bridge
-from lightning_hpu.diagnostics.places import Locator, Origin, definition
+from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.modules import is_lightning_module
+from lightning_hpu.diagnostics.source_lines import Locator, Origin, definition
 
 _RANDOM_FUNCTIONS = {*random.__all__, *np.random.__all__}
 _MOST_CONSTANTS = 4
-_BOOKKEEPING = {*vars(nn.Module()), *bridge.ADDED_ATTRIBUTES}
+_IGNORED = {*torch_internals.MODULE_ATTRIBUTES, *bridge.ADDED_ATTRIBUTES}
 _PLAIN = (bool, int, float, str, torch.Size)
 
 
@@ -29,16 +29,16 @@ class _Call:
 
 
 class GraphBreaks:
-    """`before` and `after` go around every module's call. `object_to(origin, reason)` gets what they notice."""
+    """`before` and `after` go around every module's call. `report(origin, reason)` gets what they notice."""
 
-    def __init__(self, locator: Locator, object_to: Callable[[Origin | None, str], None]) -> None:
-        self._locator, self._object_to = locator, object_to
+    def __init__(self, locator: Locator, report: Callable[[Origin | None, str], None]) -> None:
+        self._locator, self._report = locator, report
         self._calls: list[_Call] = []
         self._constants: defaultdict[tuple[int, Any], set[float]] = defaultdict(set)
 
     def note_host_draw(self) -> None:
         if self._calls:
-            self._object_to(self._locator.caller(), _draws(self._calls[-1].module))
+            self._report(self._locator.caller(), _draws(self._calls[-1].module))
 
     def before(self, module: nn.Module) -> None:
         self._calls.append(_Call(module, _attributes(module), _host_random_state()))
@@ -52,25 +52,26 @@ class GraphBreaks:
         for name, now in _attributes(module).items():
             if name in call.attributes and _differ(call.attributes[name], now):
                 reason = f"{kind} changes `self.{name}` when it is called; a replay would leave it as it is."
-                self._object_to(self._origin(module, {name}), reason)
+                self._report(self._origin(module, {name}), reason)
         if (draws := _host_random_state()) != call.draws:
-            self._object_to(self._origin(module, _RANDOM_FUNCTIONS), _draws(module))
+            self._report(self._origin(module, _RANDOM_FUNCTIONS), _draws(module))
             for outer in self._calls:
                 outer.draws = draws
-        is_outermost = all(isinstance(outer.module, LightningModule) for outer in self._calls)
+        is_outermost = all(is_lightning_module(outer.module) for outer in self._calls)
         if is_outermost and not isinstance(module, Metric) and next(module.parameters(), None) is not None:
             self._note_constants(module, arguments)
 
     def _note_constants(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
         for name, value in arguments.items():
             if isinstance(value, int | float):
-                (seen := self._constants[id(module), name]).add(value)
+                seen = self._constants[id(module), name]
+                seen.add(value)
                 if len(seen) > _MOST_CONSTANTS:
                     reason = (
                         f"{type(module).__name__} keeps getting a new Python number as argument {name}; each would"
                         " need a graph of its own. Pass a tensor."
                     )
-                    self._object_to(self._locator.caller(), reason)
+                    self._report(self._locator.caller(), reason)
 
     def _origin(self, module: nn.Module, names: Container[str]) -> Origin | None:
         forward = type(module).forward
@@ -82,14 +83,14 @@ def _draws(module: nn.Module) -> str:
 
 
 def _attributes(module: nn.Module) -> dict[str, tuple[Any, int]]:
-    """Metrics, and Lightning's private attributes, keep books outside any graph."""
+    """Metrics, and Lightning's private attributes, change outside any graph."""
     if isinstance(module, Metric):
         return {}
-    hides_private = isinstance(module, LightningModule)
+    hides_private = is_lightning_module(module)
     return {
         name: (value, len(value) if isinstance(value, list | dict | set) else 0)
-        for name, value in (vars(module) | module._buffers).items()
-        if name not in _BOOKKEEPING and not (hides_private and name.startswith("_"))
+        for name, value in (vars(module) | torch_internals.own_buffers(module)).items()
+        if name not in _IGNORED and not (hides_private and name.startswith("_"))
     }
 
 

@@ -17,4 +17,7 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
     try:
         yield
     finally:
-        delattr(owner, name) if own is None else setattr(owner, name, own)
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hpu.diagnostics.places import Origin, Place
 from lightning_hpu.diagnostics.report import Finding
+from lightning_hpu.diagnostics.source_lines import Origin, Place
 
 Shape = tuple[int, ...]
 

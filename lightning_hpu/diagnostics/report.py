@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lightning_hpu.diagnostics.places import Place
+from lightning_hpu.diagnostics.source_lines import Place
 
 CARD_GB = {"Gaudi 1": 32, "Gaudi 2": 96, "Gaudi 3": 128}
 EMULATION_CANNOT_TELL = (
@@ -19,7 +19,7 @@ EMULATION_CANNOT_TELL = (
 
 # Worst first: what ends a run, then what costs seconds in a step, then milliseconds, then what is only a trap.
 _USUAL_CURES = {
-    "error": "Mend this first: nothing after it was checked.",
+    "error": "Fix this first: nothing after it was checked.",
     "cuda": "Use `self.device` or `device=x.device`, and let the Trainer move the model and the batch.",
     "cpu_tensor": "Create it with `device=self.device`, keep it with `register_buffer`, and keep layers in an"
     " `nn.ModuleList`.",

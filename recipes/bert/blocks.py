@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..common.cache import Sample, chunks
+from ..common.data.cache import Sample, chunks
 from ..common.tensors import IGNORED
 
 _CHARACTERS_AT_ONCE = 1 << 18

@@ -13,13 +13,13 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticLoader
 
-from ..common import examples
-from ..common.cache import Sample, cached_folder, column
-from ..common.data import MOST_HELD_OUT, Split, TextDataModule
+from ..common.data import examples
+from ..common.data.cache import Sample, cached_folder, column
+from ..common.data.formats import Columns
+from ..common.data.module import MOST_HELD_OUT, Split, TextDataModule
+from ..common.data.records import Record
+from ..common.data.sources import Source
 from ..common.errors import RecipeError
-from ..common.formats import Columns
-from ..common.records import Record
-from ..common.sources import Source
 from .blocks import BlockStream, MaskedBlocks, Masker, cut_blocks
 from .tokenizer import from_vocabulary, train_vocabulary
 

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from transformers import get_scheduler
 from typing_extensions import override
 
-from lightning_hpu.callbacks.logging_steps import is_logging_step
 from lightning_hpu.data import StaticBatch
+from lightning_hpu.utilities import is_logging_step
 
 from . import random_state
+from ._internals import forget_train_loader
 from .errors import RecipeError
 from .ranks import gather
 from .sharding import full_state_dict
@@ -134,7 +135,7 @@ class RecipeModule(LightningModule):
     def _total_steps(self) -> int:
         steps = self.trainer.estimated_stepping_batches
         # The estimate has built the loader, and Lightning restores the position only of one that it builds later.
-        self.trainer.fit_loop._combined_loader = None
+        forget_train_loader(self.trainer)
         if not 0 <= steps < float("inf"):
             raise RecipeError(f"A {self.lr_schedule} schedule needs to know its end. Give `--trainer.max_steps`.")
         return int(steps)

@@ -6,8 +6,6 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_hpu import bridge
-
 from .ranks import gather
 
 
@@ -19,10 +17,12 @@ def collect(trainer: Trainer) -> list[dict[str, Any]]:
 
 def restore(trainer: Trainer, states: list[dict[str, Any]]) -> None:
     if len(states) != trainer.world_size or set(states[0]) != {"cpu", trainer.strategy.root_device.type}:
-        return rank_zero_warn("The checkpoint is from other devices, so dropout and noise start from the seed again.")
+        rank_zero_warn("The checkpoint is from other devices, so dropout and noise start from the seed again.")
+        return
     for name, state in states[trainer.global_rank].items():
         _generator(name).set_rng_state(state.cpu())
 
 
 def _generator(kind: str) -> Any:
-    return bridge.hpu().random if kind == "hpu" else torch if kind == "cpu" else torch.get_device_module(kind)
+    module = torch.random if kind == "cpu" else torch.get_device_module(kind)
+    return module.random if kind == "hpu" else module

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+from ..common._internals import is_stateful
 from ..common.errors import RecipeError
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -15,7 +16,7 @@ def takes_positions(model: Any) -> bool:
 
 def require_supported(model: Any) -> None:
     config = model.config.get_text_config()
-    only_attends = not getattr(model, "_is_stateful", False) and set(_layer_types(config)) <= _ATTENTION
+    only_attends = not is_stateful(model) and set(_layer_types(config)) <= _ATTENTION
     if not (only_attends and (takes_positions(model) or config.model_type in ("bloom", "falcon"))):
         raise RecipeError(
             f"{config.model_type} models are not supported. This recipe takes BLOOM, and models of attention layers"

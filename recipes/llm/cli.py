@@ -9,9 +9,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from typing_extensions import override
 
 from ..common.cli import RecipeCLI
+from ..common.cli.predictions import PredictionWriter
+from ..common.cli.report import Report
 from ..common.errors import RecipeError
-from ..common.predictions import PredictionWriter
-from ..common.report import Report
 
 _DECODING_SWITCHES: dict[str, Any] = {"lazy": {"use_hpu_graphs": "inference"}, "eager": {"torch_compile": True}}
 
@@ -24,8 +24,12 @@ class LLMCLI(RecipeCLI):
     @override
     def report(self) -> Report:
         if self.subcommand == "predict":
-            return TokenReport(warmup_steps=0, count_samples=lambda ended: sum(row["new_tokens"] for row in ended))
-        return TokenReport(warmup_steps=5, count_samples=lambda batch: sum(batch.data["tokens"][: batch.size]))
+            return TokenReport(
+                unit="tokens", warmup_steps=0, count_samples=lambda ended: sum(row["new_tokens"] for row in ended)
+            )
+        return TokenReport(
+            unit="tokens", warmup_steps=5, count_samples=lambda batch: sum(batch.data["tokens"][: batch.size])
+        )
 
     @override
     def prepare_data(self, stage: str) -> None:
@@ -44,12 +48,6 @@ class LLMCLI(RecipeCLI):
 
 class TokenReport(Report):
     """Counts tokens trained on or generated, where other recipes count samples."""
-
-    @override
-    def _summarise(self, trainer: Trainer) -> None:
-        super()._summarise(trainer)
-        if "samples_per_second" in self.summary:
-            self.summary["tokens_per_second"] = self.summary.pop("samples_per_second")
 
     @override
     def on_predict_batch_end(

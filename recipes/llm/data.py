@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from typing_extensions import override
 
-from ..common import examples
-from ..common.cache import Sample, chunks, column
-from ..common.data import Split, TextDataModule
+from ..common.data import examples
+from ..common.data.cache import Sample, chunks, column
+from ..common.data.formats import Columns
+from ..common.data.module import Split, TextDataModule
+from ..common.data.records import Record
+from ..common.data.sources import Source
 from ..common.errors import RecipeError
-from ..common.formats import Columns
-from ..common.records import Record
-from ..common.sources import Source
 from .checks import check_job
 from .packing import pack
 

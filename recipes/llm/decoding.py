@@ -3,7 +3,6 @@
 import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -26,7 +25,6 @@ from ..common.generation import (
 )
 from ..common.tensors import additive_mask
 from .architecture import context_length, require_supported, takes_positions
-from .slabs import SlabLinears
 
 # One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
 _SHORT_PROMPT, _READ_TOGETHER = 256, 4
@@ -82,7 +80,6 @@ class Generator:
         if max_length > self._size:
             raise ValueError(f"`max_length` is {max_length}, beyond the model's context of {self._size} tokens.")
         self._model, self._device, self._dtype = model, model.device, model.dtype
-        self._slabs = SlabLinears(model).applied if self._device.type == "cpu" else nullcontext
         self._batch_size, self._seed = batch_size, seed
         self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
         self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
@@ -183,8 +180,7 @@ class Generator:
         self._search.logits.copy_(self._logits(token, cache, **inputs)[:, 0])
 
     def _logits(self, input_ids: Tensor, cache: DynamicCache, **inputs: Tensor) -> Tensor:
-        with self._slabs():
-            output = self._model(input_ids, **{self._cache_argument: cache}, **inputs, use_cache=True)
+        output = self._model(input_ids, **{self._cache_argument: cache}, **inputs, use_cache=True)
         logits: Tensor = output.logits
         return logits
 

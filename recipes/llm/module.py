@@ -10,7 +10,7 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
 
-from ..common.cache import Sample
+from ..common.data.cache import Sample
 from ..common.errors import RecipeError
 from ..common.generation import cuda_graph
 from ..common.module import RecipeModule

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from ..common.cache import Sample, chunks
+from ..common.data.cache import Sample, chunks
 from ..common.tensors import IGNORED
 
 _PIECES_AT_ONCE = 1000

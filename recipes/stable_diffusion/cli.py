@@ -6,7 +6,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from typing_extensions import override
 
 from ..common.cli import RecipeCLI
-from ..common.report import Report
+from ..common.cli.report import Report
 from .pictures import ImageWriter
 
 _GENERATION_SWITCHES = {"lazy": {"use_hpu_graphs": True}, "eager": {"torch_compile": True}}

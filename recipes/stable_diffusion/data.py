@@ -8,13 +8,13 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticLoader
 
-from ..common import sources as text_sources
-from ..common.cache import cached_samples
-from ..common.data import Split, TextDataModule
+from ..common.data import sources as text_sources
+from ..common.data.cache import cached_samples
+from ..common.data.formats import Columns
+from ..common.data.module import Split, TextDataModule
+from ..common.data.records import Record
+from ..common.data.sources import Source
 from ..common.errors import RecipeError
-from ..common.formats import Columns
-from ..common.records import Record
-from ..common.sources import Source
 from . import digits, sources
 from .cache import Cacher
 from .samples import CaptionedImages, Requests, Samples, collate

@@ -17,7 +17,7 @@ from sklearn.datasets import load_digits
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
-from ..common.cache import cached_folder
+from ..common.data.cache import cached_folder
 from .photos import frame
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from sklearn.svm import SVC
 
-from ..common.outputs import new_run_folder
+from ..common.cli.outputs import new_run_folder
 from . import digits
 from .photos import frame, read_photo
 from .pictures import contact_sheet

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_hpu import bridge
+from lightning_hpu.utilities import mark_step
 
-from ..common.cache import chunks
+from ..common.data.cache import chunks
 from .numerics import float32
 
 # `tokens` [batch, length, width] and, from SDXL on, `pooled` [batch, width].
@@ -67,7 +67,7 @@ class Family:
 
     def end_graph(self) -> None:
         if self.device.type == "hpu":
-            bridge.mark_step()
+            mark_step()
 
     # Sizes
 

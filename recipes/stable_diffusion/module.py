@@ -138,7 +138,7 @@ class StableDiffusionModule(RecipeModule):
         if self.model is None:
             self.model = self.build_model().train()
         family.place(self.trainer.strategy.root_device, self.trainer.precision)
-        if family.device.type != "hpu":  # the card's compiler chooses layouts itself
+        if family.device.type == "cuda":  # a Gaudi's compiler chooses layouts itself
             layout = torch.channels_last if stage == "predict" else torch.contiguous_format
             self.model.to(memory_format=layout)
         if isinstance(data, StableDiffusionDataModule) and self.trainer.is_global_zero:

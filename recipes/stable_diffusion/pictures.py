@@ -14,8 +14,8 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from typing_extensions import override
 
+from ..common.cli.predictions import PredictionWriter
 from ..common.errors import RecipeError
-from ..common.predictions import PredictionWriter
 from .families import Family
 
 _MOST_ON_SHEET = 100

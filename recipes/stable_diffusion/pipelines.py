@@ -13,6 +13,7 @@ from peft import LoraConfig
 from peft.utils import get_peft_model_state_dict
 from torch import Tensor
 
+from ..common._internals import config_keys
 from ..common.errors import RecipeError
 from .families import FAMILIES, Family
 
@@ -39,7 +40,7 @@ def load_pipeline(source: str, *, new_denoiser: dict[str, Any] | None = None, **
     if new_denoiser is not None:
         kind = getattr(diffusers, index[family.denoiser_name][1])
         config = kind.load_config(source, subfolder=family.denoiser_name)
-        if unknown := sorted(new_denoiser.keys() - kind._get_init_keys(kind)):
+        if unknown := sorted(new_denoiser.keys() - config_keys(kind)):
             raise RecipeError(f"`--model.config` sets {unknown}, which a {kind.__name__} does not have.")
         parts[family.denoiser_name] = kind.from_config(config, **new_denoiser)
     # Transformers' hub kernels are remote code, and Diffusers cannot pass `use_kernels` on.

@@ -15,11 +15,11 @@ from typing import Any
 import datasets
 from PIL import Image
 
-from ..common import sources
-from ..common.cache import chunks
+from ..common.data import sources
+from ..common.data.cache import chunks
+from ..common.data.formats import FileOptions
+from ..common.data.records import Record, read_dataset, read_file
 from ..common.errors import RecipeError
-from ..common.formats import FileOptions
-from ..common.records import Record, read_dataset, read_file
 from . import digits
 from .photos import read_photo
 

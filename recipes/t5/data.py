@@ -9,12 +9,12 @@ from typing_extensions import override
 
 from lightning_hpu.data import LengthBuckets, StaticLoader
 
-from ..common import examples
-from ..common.cache import Sample, chunks, column
-from ..common.data import Split, TextDataModule
+from ..common.data import examples
+from ..common.data.cache import Sample, chunks, column
+from ..common.data.formats import Columns
+from ..common.data.module import Split, TextDataModule
+from ..common.data.records import Record
 from ..common.errors import RecipeError
-from ..common.formats import Columns
-from ..common.records import Record
 from ..common.tensors import IGNORED
 
 _TEXTS_AT_ONCE = 128

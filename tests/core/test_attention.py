@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge
+from lightning_hpu import GaudiConfig, SingleHPUStrategy
+from lightning_hpu._core import bridge
 from lightning_hpu.emulator import counts
 from lightning_hpu.utilities import attention_calls
 from tests.models import Regression, loader, trainer

@@ -7,8 +7,8 @@ import torch
 from torch import nn, optim
 
 from lightning_hpu._core.kernels import foreach
+from lightning_hpu._core.stalls import OperatorWatcher
 from lightning_hpu.emulator import counts
-from lightning_hpu.stalls import OperatorWatcher
 from tests.models import Regression, assert_same_weights, loader, mlp, train_in_plain_pytorch, trainer
 
 pytestmark = pytest.mark.hpu

@@ -10,7 +10,8 @@ import safetensors.torch  # noqa: F401  so that each forked check need not impor
 import torch
 import torch._dynamo
 
-from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge, command
+from lightning_hpu import GaudiConfig, SingleHPUStrategy, _command
+from lightning_hpu._core import bridge
 from lightning_hpu.callbacks import GaudiCheck
 from lightning_hpu.emulator import counts
 from tests.diagnostics import scripts
@@ -21,7 +22,7 @@ from tests.processes import finish, start
 @pytest.fixture
 def check(capfd):
     def run(*arguments, steps=8):
-        status = command.main(["check", "--json", f"--steps={steps}", *(arguments or ["train.py"])])
+        status = _command.main(["check", "--json", f"--steps={steps}", *(arguments or ["train.py"])])
         return status, json.loads(capfd.readouterr().out)
 
     return run
@@ -49,7 +50,7 @@ def test_a_planted_fault_is_found_at_its_line_and_its_mended_twin_is_clean(name,
 def test_one_run_finds_several_faults_and_prints_the_worst_first(capfd):
     step = "print(loss.item())\nloss = loss + logits[logits > 0].sum()\nloss = loss + torch.ones(()).cuda()  # here"
     line = scripts.write(step=step, trainer="trainer = L.Trainer()")  # with the progress bar, which reads the loss
-    assert command.main(["check", "--steps", "6", "train.py"]) == 1
+    assert _command.main(["check", "--steps", "6", "train.py"]) == 1
     output = capfd.readouterr().out
     assert [text for text in output.splitlines() if text.startswith("train.py")] == [
         f"train.py:{line}: cuda, 6 times",
@@ -96,7 +97,7 @@ def test_the_users_files_are_as_they_were(ending, tmp_path_factory, monkeypatch)
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"the real {name}")
     before = files()
-    assert command.main(["check", "train.py"]) == (2 if ending else 0)
+    assert _command.main(["check", "train.py"]) == (2 if ending else 0)
     assert files() == before
     assert not list(temporary.iterdir())
 
@@ -151,7 +152,7 @@ def test_a_script_that_trains_nothing_is_not_called_clean(source, says, check):
 
 @pytest.mark.parametrize(("arguments", "says"), [(["absent.py"], "no script"), (["--steps=0", "x"], "at least 1")])
 def test_bad_arguments_are_refused(arguments, says, capfd):
-    assert command.main(["check", *arguments]) == 2
+    assert _command.main(["check", *arguments]) == 2
     assert says in capfd.readouterr().err
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_hpu.command import doctor
+from lightning_hpu._command import doctor
 from tests.processes import ROOT, finish, start
 
 HEALTHY = {"stage": "done", "torch": "2.9.0+hpu_1.23.0", "lazy": False, "cards": 2}

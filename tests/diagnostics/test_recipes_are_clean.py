@@ -5,7 +5,7 @@ import datasets
 import pytest
 
 import lightning_hpu_recipes.stable_diffusion.cli  # noqa: F401  so that each check need not import it
-from lightning_hpu import command
+from lightning_hpu import _command
 from tests.recipes import tiny
 from tests.recipes.llm import tiny as tiny_llm
 from tests.recipes.stable_diffusion import pipelines
@@ -53,7 +53,7 @@ def test_a_recipe_is_clean_and_leaves_no_run(recipe, stage, tmp_path, monkeypatc
     capfd.readouterr()
     module = f"lightning_hpu_recipes.{recipe}"
     steps = 5 if stage == "fit" else 2  # predicting passes through the model many times in a step
-    status = command.main(["check", "--json", "--lazy", f"--steps={steps}", "-m", module, stage, *options, _NO_SANITY])
+    status = _command.main(["check", "--json", "--lazy", f"--steps={steps}", "-m", module, stage, *options, _NO_SANITY])
     report = json.loads(capfd.readouterr().out)
     assert (status, report["findings"]) == (0, []), str(report["findings"])
     assert report["steps"]["training" if stage == "fit" else stage] == steps

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch._dynamo
 
-from lightning_hpu import command
+from lightning_hpu import _command
+from lightning_hpu._command import doctor, selftest
+from lightning_hpu._core.gradients import GradientAverager
 from lightning_hpu._selftest import assumptions, cases
 from lightning_hpu._selftest.cases import Case
-from lightning_hpu.command import doctor, selftest
-from lightning_hpu.gradients import GradientAverager
 from tests.processes import ROOT
 
 
@@ -23,7 +23,7 @@ def no_probe(monkeypatch):
 
 
 def run(*arguments):
-    status = command.main(["selftest", *arguments])
+    status = _command.main(["selftest", *arguments])
     report = Path("lightning-hpu-selftest.md").read_text()
     return status, dict(re.findall(r"^\| (\S+) \| (?:eager|lazy) \| (.*) \|$", report, re.MULTILINE)), report
 
@@ -71,7 +71,7 @@ def test_a_crash_or_a_hang_ends_one_case_only(monkeypatch):
 
 @pytest.mark.parametrize(("arguments", "says"), [([], "--emulate 2"), (["--only", "nothing"], "See --list")])
 def test_it_never_passes_by_testing_nothing(arguments, says, capfd):
-    assert command.main(["selftest", *arguments]) == 2
+    assert _command.main(["selftest", *arguments]) == 2
     assert says in capfd.readouterr().err
 
 

@@ -28,7 +28,7 @@ def test_throughput_is_the_rate_worked_out_on_paper(warmup, expected, monkeypatc
         def validation_step(self, batch):
             clock[0] += 1000
 
-    monkeypatch.setattr("lightning_hpu.callbacks.throughput.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("lightning_hpu.pytorch.callbacks.throughput.perf_counter", lambda: clock[0])
     meter = ThroughputMeter(warmup)
     made = trainer(callbacks=meter, val_check_interval=1, log_every_n_steps=3)
     made.fit(Timed(), StaticLoader(list(torch.ones(27, 8)), 4), loader(batches(1)))

@@ -7,9 +7,10 @@ import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lightning_hpu import GaudiConfig, SingleHPUStrategy, bridge, command
+from lightning_hpu import GaudiConfig, SingleHPUStrategy, _command
+from lightning_hpu._core import bridge
 from tests.models import Regression, loader, trainer
-from tests.processes import ROOT, python
+from tests.processes import python
 
 OLD_FILE = {
     "use_habana_mixed_precision": True,
@@ -111,7 +112,7 @@ def test_run_gives_its_settings_to_every_rank_of_a_script_without_the_plugin():
     Path("my project/neighbour.py").touch()
     Path("gaudi_config.json").write_text('{"use_hpu_graphs": true, "autocast_bf16_ops": ["relu", "linear"]}')
     settings = ("--emulate", 2, "--lazy", "--gaudi-config", "gaudi_config.json")
-    python(ROOT / "lightning_hpu_command.py", "run", *settings, "my project/train.py", "--eager", "a b")
+    python("-m", "lightning_hpu_command", "run", *settings, "my project/train.py", "--eager", "a b")
     for rank in range(2):
         facts = json.loads(Path(f"rank{rank}.json").read_text())
         assert facts == ["hpu:0", "torch.bfloat16", True, True, ["--eager", "a b"]]
@@ -119,5 +120,5 @@ def test_run_gives_its_settings_to_every_rank_of_a_script_without_the_plugin():
 
 @pytest.mark.parametrize("arguments", [["missing.py"], ["--gaudi-config", "missing.json", sys.executable]])
 def test_run_names_a_missing_file(arguments, capsys):
-    assert command.main(["run", *arguments]) == 2
+    assert _command.main(["run", *arguments]) == 2
     assert "missing." in capsys.readouterr().err

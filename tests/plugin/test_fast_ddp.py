@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanAbsoluteError
 
 from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
+from lightning_hpu._core.gradients import GradientAverager, slices
 from lightning_hpu.emulator import counts
-from lightning_hpu.gradients import GradientAverager, slices
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
 from tests.processes import fork_ranks
 

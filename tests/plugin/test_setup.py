@@ -107,7 +107,7 @@ def test_each_rank_gets_its_own_card(env, devices, modules):
 
 @pytest.mark.hpu(cards=8, ranks=2, env={"HLS_MODULE_ID": "5"})
 def test_a_busy_card_gets_a_plain_message_and_no_substitute(monkeypatch):
-    monkeypatch.setattr("lightning_hpu.accelerator._ACQUIRE_SECONDS", 1)
+    monkeypatch.setattr("lightning_hpu._core.cards._ACQUIRE_SECONDS", 1)
     torch.distributed.init_process_group("gloo")
     if rank() == 0:
         torch.hpu.init()

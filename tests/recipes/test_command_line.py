@@ -11,9 +11,9 @@ import lightning_hpu_recipes
 from lightning_hpu import GaudiConfig
 from lightning_hpu_recipes.bert import BertModule
 from lightning_hpu_recipes.common.cli import RecipeCLI
+from lightning_hpu_recipes.common.cli.predictions import PredictionFile
+from lightning_hpu_recipes.common.cli.presets import read_presets
 from lightning_hpu_recipes.common.errors import RecipeError
-from lightning_hpu_recipes.common.predictions import PredictionFile
-from lightning_hpu_recipes.common.presets import read_presets
 from tests.processes import fork_ranks, python
 from tests.recipes import tiny
 

@@ -14,9 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lightning_hpu_recipes.bert import BertDataModule
+from lightning_hpu_recipes.common.data.formats import RECORD_LIMIT, FileOptions
+from lightning_hpu_recipes.common.data.records import list_files, read_file
 from lightning_hpu_recipes.common.errors import RecipeError
-from lightning_hpu_recipes.common.formats import RECORD_LIMIT, FileOptions
-from lightning_hpu_recipes.common.records import list_files, read_file
 from lightning_hpu_recipes.t5 import T5DataModule
 from tests.recipes import tiny
 

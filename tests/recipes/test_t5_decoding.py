@@ -8,9 +8,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn import functional as F
 from transformers import AutoTokenizer, T5Config, T5ForConditionalGeneration
 
-from lightning_hpu import bridge, emulator
-from lightning_hpu.compilation import CompiledRegions
-from lightning_hpu.graphs import GraphCache
+from lightning_hpu import emulator
+from lightning_hpu._core import bridge
+from lightning_hpu._core.compilation import CompiledRegions
+from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu_recipes.t5.decoding import Generator
 from tests.processes import fork_ranks
 

@@ -118,4 +118,4 @@ def test_the_command_line_sets_their_arguments(monkeypatch):
     zero = strategy("HPUDeepSpeedStrategy", "stage=3", 'gaudi_config={"use_fused_adam": true}')
     assert zero.shards_weights and zero.gaudi_config.use_fused_adam
     fsdp = strategy("HPUFSDPStrategy", "state_dict_type=sharded", 'auto_wrap_policy=["torch.nn.Linear"]')
-    assert list(fsdp._units) == [nn.Linear] and fsdp._state_dict_type == "sharded"
+    assert list(fsdp._sharder.auto_wrap_policy) == [nn.Linear] and fsdp._sharder.state_dict_type == "sharded"

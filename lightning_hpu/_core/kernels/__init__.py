@@ -15,7 +15,7 @@ _library: torch.library.Library | None = None
 
 @dataclass(frozen=True)
 class Settings:
-    """The choices of a `GaudiConfig`. The defaults hold outside a Trainer."""
+    """The choices of a `GaudiConfig`. The defaults hold where no strategy is at work."""
 
     fused_attention: bool = True
     safe_autocast: bool = True

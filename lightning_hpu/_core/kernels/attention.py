@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.library import Library
 from torch.nn.attention import SDPBackend
 
-from lightning_hpu import bridge
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.kernels.attention_inputs import Attention
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_hpu import bridge
+from lightning_hpu._core import bridge
 
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
 _LOWEST = -1e9

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from lightning_hpu import bridge
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.kernels.dispatch import register
 from lightning_hpu._core.torch_internals import Operator
 

@@ -58,7 +58,7 @@ def _accumulate(
 ) -> None:
     factors = _on_card(numbers, scaled)
     for part in _parts(scaled):
-        products = torch.ops.aten._foreach_mul.List(scaled[part], factors[part])
+        products = torch_internals.foreach_mul(scaled[part], factors[part])
         add(targets[part], products, *(tensors[part] for tensors in rest))
 
 

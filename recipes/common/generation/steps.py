@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lightning_hpu import bridge
+from lightning_hpu.utilities import mark_step
 
 SpeedUp = Callable[[nn.Module], None]
 
@@ -27,9 +27,9 @@ class Step:
     def __call__(self, *inputs: torch.Tensor) -> Any:
         if not self._is_hpu:
             return self._module(*inputs)
-        bridge.mark_step()
+        mark_step()
         result = self._module(*inputs)
-        bridge.mark_step()
+        mark_step()
         return result
 
 
@@ -48,18 +48,19 @@ def cuda_graph(step: nn.Module) -> None:
     """The `speed_up` for a GPU. It replays the per-token steps, which take no input; prompts run as usual."""
     graph: torch.cuda.CUDAGraph | None = None
     is_warm = False
+    run = step.forward
 
     def call(*inputs: torch.Tensor) -> Any:
         nonlocal graph, is_warm
         if inputs or not is_warm:
             is_warm = True
-            return step.forward(*inputs)
+            return run(*inputs)
         if graph is None:
             graph = torch.cuda.CUDAGraph()
             torch.clear_autocast_cache()  # casts of weights belong in the graph
             with torch.cuda.graph(graph):
-                step.forward()
+                run()
             torch.clear_autocast_cache()
         return graph.replay()
 
-    step._compiled_call_impl = call
+    step.forward = call

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import lightning_hpu
-from lightning_hpu import bridge
+from lightning_hpu._core import bridge
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule
 from tests.models import trainer
 

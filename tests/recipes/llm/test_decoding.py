@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, MambaConfig, MistralConfig
 
 from lightning_hpu import emulator
-from lightning_hpu.compilation import CompiledRegions
-from lightning_hpu.graphs import GraphCache
+from lightning_hpu._core.compilation import CompiledRegions
+from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu_recipes.llm import Generator
 from tests.recipes.llm import tiny
 

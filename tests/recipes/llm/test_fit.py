@@ -112,7 +112,7 @@ def test_tokens_per_second_counts_real_tokens_only(monkeypatch):
     tiny.save()
     tiny.write_texts("train.jsonl", "text", 60)
     clock = [0.0]
-    monkeypatch.setattr("lightning_hpu.callbacks.throughput.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("lightning_hpu.pytorch.callbacks.throughput.perf_counter", lambda: clock[0])
     losses, counted = LLMModule.losses, []
 
     def one_second_each(module, batch):

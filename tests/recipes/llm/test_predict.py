@@ -7,9 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lightning_hpu_recipes.llm
-from lightning_hpu import config, emulator
+from lightning_hpu import emulator
+from lightning_hpu._core import config
+from lightning_hpu_recipes.common.cli.presets import read_presets
 from lightning_hpu_recipes.common.errors import RecipeError
-from lightning_hpu_recipes.common.presets import read_presets
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule, decoding
 from tests.models import trainer
 from tests.processes import fork_ranks, python

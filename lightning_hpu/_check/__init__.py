@@ -1,0 +1,1 @@
+"""Runs a user's script for a few steps, for `lightning-hpu check`."""

@@ -1,0 +1,80 @@
+"""Checkpoint files that open anywhere, and that a kill cannot leave half written.
+
+In lazy mode the bridge replaces `torch.save` with one that unties weights and writes files that `weights_only=True`
+refuses elsewhere, and `torch.load` with one that trusts every file. The originals are still in `torch.serialization`.
+"""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from torch import Tensor, nn
+
+PathLike = str | Path
+
+
+def save(checkpoint: dict[str, Any], path: PathLike) -> None:
+    checkpoint = map_tensors(checkpoint, _to_cpu)
+    filesystem, location = fsspec.url_to_fs(str(path))
+    filesystem.makedirs(os.path.dirname(location), exist_ok=True)
+    if isinstance(filesystem, LocalFileSystem):
+        _replace_atomically(checkpoint, Path(location))
+    else:
+        with filesystem.transaction, filesystem.open(location, "wb") as file:
+            torch.serialization.save(checkpoint, file)
+
+
+def load(path: PathLike, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    with fsspec.open(str(path), "rb", expand=False) as file:
+        checkpoint: dict[str, Any] = torch.serialization.load(file, map_location, weights_only=weights_only)
+    return checkpoint
+
+
+def keep_ties(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Make the tied weights in a module's state dict one object, so that they stay tied on their way to the CPU."""
+    first: dict[int, Any] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in state:
+            state[name] = first.setdefault(id(parameter), state[name])
+    return state
+
+
+def _replace_atomically(checkpoint: dict[str, Any], path: Path) -> None:
+    # Beside the target, because a rename is atomic only within one file system.
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            torch.serialization.save(checkpoint, file)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _to_cpu(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_meta else tensor.detach().cpu().as_subclass(Tensor)
+
+
+def map_tensors(value: Any, convert: Callable[[Tensor], Any], converted: dict[int, Any] | None = None) -> Any:
+    """A copy of nested containers with each tensor converted. A tensor that appears twice stays one tensor."""
+    converted = {} if converted is None else converted
+    if isinstance(value, Tensor):
+        if id(value) not in converted:
+            converted[id(value)] = convert(value)
+        return converted[id(value)]
+    if isinstance(value, dict):
+        mapping = copy.copy(value)  # keeps the `_metadata` of a state dict
+        for key, item in value.items():
+            mapping[key] = map_tensors(item, convert, converted)
+        return mapping
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(item, convert, converted) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_tensors(item, convert, converted) for item in value)
+    return value

@@ -1,0 +1,111 @@
+"""Decides which gradients share a buffer, and when each buffer is averaged."""
+
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hpu._core.gradients.flat import FlatGradients
+
+_is_trained = attrgetter("requires_grad")
+
+
+def check_wire_dtype(wire_dtype: torch.dtype) -> None:
+    if wire_dtype not in (torch.float32, torch.bfloat16):
+        raise ValueError(f"`wire_dtype` is torch.float32 or torch.bfloat16, but got {wire_dtype!r}.")
+
+
+class GradientAverager:
+    """Keeps the trained parameters of some optimizers in flat buffers: one per optimizer, type and device.
+
+    Args:
+        wire_dtype: The type in which gradients travel.
+        whole: One collective per buffer, however large.
+        forward_order: Parameters in the order of their use. Buffers hold them in reverse, as their gradients arrive.
+        gapless: A buffer holds the gradients and nothing else, neither padding nor flags.
+    """
+
+    def __init__(
+        self,
+        wire_dtype: torch.dtype,
+        *,
+        whole: bool = False,
+        forward_order: Iterable[Tensor] = (),
+        gapless: bool = False,
+    ) -> None:
+        self._wire_dtype, self._whole, self._gapless = wire_dtype, whole, gapless
+        self._depth = {id(parameter): depth for depth, parameter in enumerate(forward_order)}
+        self._buffers: list[FlatGradients] = []
+        self._owned: dict[Optimizer, list[FlatGradients]] = {}
+        self._members: dict[int, Tensor] = {}
+        self._in_backward: list[FlatGradients] = []
+
+    @classmethod
+    def for_model(cls, model: nn.Module, wire_dtype: torch.dtype, *, overlap: bool, lazy: bool) -> "GradientAverager":
+        # Ranks that use different parameters would start their slices between different collectives of the model's.
+        has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
+        # In lazy mode each collective would cut the backward graph, and the bridge is quicker without gaps.
+        whole = not overlap or has_collectives or lazy
+        return cls(wire_dtype, whole=whole, forward_order=model.parameters(), gapless=lazy)
+
+    def before_backward(self, optimizers: Sequence[Optimizer], *, surely_last: bool = False) -> None:
+        self._cover(optimizers)
+        self._in_backward = [flat for flat in self._buffers if any(map(_is_trained, flat.parameters))]
+        for flat in self._in_backward:
+            flat.attach()
+        # Only the first buffer starts early, since all ranks must keep one order.
+        if surely_last and self._in_backward and (overlap := self._in_backward[0].overlap):
+            overlap.begin()
+
+    def after_backward(self, *, surely_last: bool) -> None:
+        """Average now if the optimizer step is known to come next, and otherwise as soon as a gradient is used."""
+        for flat in self._in_backward:
+            if surely_last:
+                flat.average()
+            else:
+                flat.average_on_first_use()
+
+    def before_step(self, optimizer: Optimizer, optimizers: Sequence[Optimizer]) -> None:
+        if optimizer not in self._owned:  # no backward pass went through `before_backward`
+            self._cover(optimizers)
+        for flat in self._owned.get(optimizer, ()):
+            flat.average()
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        """Every rank joins the next step's collective, also one that runs no backward pass until then."""
+        for flat in self._owned.get(optimizer, ()):
+            flat.is_averaged = False
+
+    def release(self) -> None:
+        for flat in self._buffers:
+            flat.release()
+        self._buffers, self._owned, self._members, self._in_backward = [], {}, {}, []
+
+    def _cover(self, optimizers: Sequence[Optimizer]) -> None:
+        """Lay the buffers out anew when a parameter joins. Frozen parameters that never trained take no room."""
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    if id(parameter) not in self._members and parameter.requires_grad:
+                        self._lay_out(optimizers)
+                        return
+
+    def _lay_out(self, optimizers: Sequence[Optimizer]) -> None:
+        owners: dict[Tensor, list[Optimizer]] = {}
+        for optimizer in optimizers:
+            for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+                if parameter.requires_grad or id(parameter) in self._members:
+                    owners.setdefault(parameter, []).append(optimizer)
+        groups: dict[Any, list[Tensor]] = {}
+        for parameter, its_owners in owners.items():
+            groups.setdefault((tuple(its_owners), parameter.dtype, parameter.device), []).append(parameter)
+        self.release()
+        for (group_owners, *_), group in groups.items():
+            group.sort(key=lambda parameter: -self._depth.get(id(parameter), -1))
+            self._buffers.append(FlatGradients(group, self._wire_dtype, whole=self._whole, gapless=self._gapless))
+            for optimizer in group_owners:
+                self._owned.setdefault(optimizer, []).append(self._buffers[-1])
+        self._members = {id(parameter): parameter for parameter in owners}

@@ -1,0 +1,5 @@
+"""HPU graphs for any model: `cache` decides what is replayed, `replay_safety` what may be, and `replay` does it."""
+
+from lightning_hpu._core.graphs.cache import GraphCache
+
+__all__ = ["GraphCache"]

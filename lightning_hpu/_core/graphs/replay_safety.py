@@ -1,0 +1,105 @@
+"""Whether replaying a module gives what running it gives. A replay repeats the card's work and skips the Python."""
+
+import enum
+import random
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hpu._core import bridge, stalls, torch_internals
+from lightning_hpu._core.torch_internals import tree_leaves
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_IGNORED = {*torch_internals.MODULE_ATTRIBUTES, *bridge.ADDED_ATTRIBUTES} - {"training", *torch_internals.MODULE_HOOKS}
+_STALLS = {"host_read": "reads a value from the card", "dynamic_shape": "has a shape that depends on values"}
+
+
+def is_replayable(value: Any) -> bool:
+    """Whether a graph can take or return this: a tensor on the card, or a constant."""
+    return value.device.type == "hpu" if isinstance(value, Tensor) else isinstance(value, _PLAIN)
+
+
+def python_state(module: nn.Module) -> tuple[Hashable, ...]:
+    """What the module's Python can branch on: training modes, settings, hooks, and which tensors it holds."""
+    state: list[Hashable] = []
+    for part in module.modules():
+        state += [_summary(value) for name, value in vars(part).items() if name not in _IGNORED]
+        state += map(id, torch_internals.own_buffers(part).values())
+        state += [(id(p), p.requires_grad) for p in torch_internals.own_parameters(part).values() if p is not None]
+    return tuple(state)
+
+
+def _summary(value: Any) -> Hashable:
+    if isinstance(value, _PLAIN):
+        return value
+    return len(value) if isinstance(value, list | dict | set) else id(value)
+
+
+def addresses(module: nn.Module) -> list[int]:
+    """Where the module's tensors lie. A graph goes on reading there after `tensor.data = ...` has moved one."""
+    held = (value for part in module.modules() for kind in _tensor_holders(part) for value in kind.values())
+    return [value.data_ptr() for value in held if isinstance(value, Tensor)]
+
+
+def _tensor_holders(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    return torch_internals.own_parameters(module), torch_internals.own_buffers(module), vars(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    hooks = [hook for part in module.modules() for hook in torch_internals.module_hooks(part)]
+    hooks += [hook for parameter in module.parameters() for hook in torch_internals.backward_hooks(parameter)]
+    # In lazy mode the bridge hooks every module, only to name graph nodes.
+    return any(not str(getattr(hook, "__module__", "")).startswith("habana_frameworks") for hook in hooks)
+
+
+@contextmanager
+def watch_operators(report: Callable[[str], None]) -> Iterator[None]:
+    """Report each operator that a replay would get wrong, while the module that calls it is running."""
+    fallbacks = bridge.cpu_fallbacks()
+
+    def observe(func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        nonlocal fallbacks
+        earlier, fallbacks = fallbacks, bridge.cpu_fallbacks()
+        if fallbacks != earlier:
+            report(f"runs `{func.overloadpacket.__name__}` on the CPU at {stalls.calling_line()}")
+        elif stall := stalls.classify(func, args, kwargs, result):
+            report(f"{_STALLS[stall]} at {stalls.calling_line()}")
+        elif func.namespace in ("c10d", "_c10d_functional") and not bridge.captures_collectives():
+            report("talks to other ranks without PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
+        elif torch.Tag.nondeterministic_seeded in func.tags and getattr(tree_leaves(result)[0], "is_cpu", False):
+            report(f"draws random numbers on the host at {stalls.calling_line()}")
+
+    with stalls.OperatorWatcher(observe):
+        yield
+
+
+def run_and_check(module: nn.Module, call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, str | None]:
+    """Run the call as usual. Return its result, and what it did outside the card that a replay would not do."""
+    state, versions, draws = python_state(module), _versions(inputs), _host_random_state()
+    result = call()
+    if has_hooks(module):
+        return result, "has hooks"
+    if python_state(module) != state:
+        return result, "changes its own attributes"
+    if _versions(inputs) != versions:
+        return result, "changes an input in place"
+    if _host_random_state() != draws:
+        return result, "draws random numbers on the host"
+    for leaf in tree_leaves(result):
+        if not is_replayable(leaf):
+            hint = " (pass `use_cache=False`)" if type(leaf).__name__.endswith("Cache") else ""
+            return result, f"returns a {'CPU tensor' if isinstance(leaf, Tensor) else type(leaf).__name__}{hint}"
+    return result, None
+
+
+def _versions(tensors: Sequence[Tensor]) -> list[int]:
+    return [torch_internals.version(tensor) for tensor in tensors if not tensor.is_inference()]
+
+
+def _host_random_state() -> object:
+    numpy = sys.modules.get("numpy")
+    return random.getstate(), numpy and (numpy.random.get_state()[1].tobytes(), numpy.random.get_state()[2:])

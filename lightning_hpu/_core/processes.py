@@ -1,0 +1,67 @@
+"""Runs a function in forked processes: a card serves one process, and importing Lightning anew takes seconds."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from lightning_hpu._core import bridge
+
+T = TypeVar("T")
+
+
+class ProcessError(RuntimeError):
+    """A process ended without a result."""
+
+
+def in_forks(
+    function: Callable[[], T], environments: Sequence[Mapping[str, str]], seconds: float | None = None
+) -> list[T]:
+    """One process for each environment, all at once. When one fails, all end."""
+    if bridge.is_loaded():
+        raise ValueError("The Gaudi bridge is loaded already, and would not survive a fork. Use `lightning-hpu`.")
+    with tempfile.TemporaryDirectory() as folder:
+        results = [Path(folder, str(index)) for index in range(len(environments))]
+        fork = multiprocessing.get_context("fork").Process
+        processes = [fork(target=_run, args=(function, *pair)) for pair in zip(environments, results, strict=True)]
+        try:
+            for process in processes:
+                process.start()
+            _wait(processes, seconds)
+        finally:
+            for process in processes:
+                if process.pid:
+                    process.kill()
+                    process.join()
+        if not all(result.exists() for result in results):
+            raise ProcessError("The process exited before it had finished.")
+        return [pickle.loads(result.read_bytes()) for result in results]
+
+
+def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Path) -> None:
+    gc.freeze()  # a collection would copy every page of the parent
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    os.environ.clear()
+    os.environ.update(environment)
+    result.write_bytes(pickle.dumps(function()))
+
+
+def _wait(processes: Sequence[Any], seconds: float | None) -> None:
+    start = time.monotonic()
+    while True:
+        codes = [process.exitcode for process in processes]
+        if code := next(filter(None, codes), None):
+            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+            raise ProcessError(f"The process {how}.")
+        if None not in codes:
+            return
+        if seconds is not None and time.monotonic() - start > seconds:
+            raise ProcessError(f"The process did not finish in {seconds:g} s.")
+        wait([process.sentinel for process, code in zip(processes, codes, strict=True) if code is None], timeout=1)

@@ -1,0 +1,187 @@
+"""Applies a `GaudiConfig`, and marks the boundaries of steps."""
+
+import os
+from abc import ABC
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_hpu._core import bridge, cards, clipping, config, foreach, kernels, optim, parameters
+from lightning_hpu._core.compilation import CompiledRegions
+from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu._core.graphs import GraphCache
+
+
+class Runtime:
+    """All the state of one strategy's switches. It knows no Trainer and no Fabric."""
+
+    def __init__(self, gaudi_config: GaudiConfig | str | None = None) -> None:
+        self.configure(gaudi_config)
+        # The module ids given as `devices`, if any were. Every rank's torch device is `hpu:0`, so it cannot say.
+        self.modules: list[int] | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self._graphs: GraphCache | CompiledRegions | None = None
+        self._clipper = clipping.FusedClipper()
+        self._attached = ExitStack()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"config": self.config, "modules": self.modules}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._reset()
+
+    # Before a run
+
+    def configure(self, gaudi_config: GaudiConfig | str | None) -> None:
+        self.config = config.resolve(gaudi_config)
+        config.export_autocast_lists(self.config, os.environ, too_late=bridge.is_loaded())
+
+    def check(self, strategy: str, refused: Mapping[str, str]) -> None:
+        """`refused` has the reason for each switch that does not combine with the strategy."""
+        conflicts = [name for name in refused if getattr(self.config, name)]
+        if conflicts:
+            reasons = " ".join(f"`{name}`: {refused[name]}." for name in conflicts)
+            raise MisconfigurationException(
+                f"{strategy} cannot apply all of the Gaudi config. {reasons}"
+                f" Turn {' and '.join(f'`{name}`' for name in conflicts)} off."
+            )
+        config.check_against_bridge(self.config)
+
+    def check_precision(self, precision: str) -> None:
+        if self.config.use_torch_autocast and precision == "32-true":
+            rank_zero_warn('The Gaudi config expects autocast, but this run is float32. Pass `precision="bf16-mixed"`.')
+
+    def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
+        if self.config.use_fused_adam:
+            optim.require_adamw(optimizers)
+
+    def check_clipping(self, *, by_l2_norm: bool) -> None:
+        if self.config.use_fused_clip_norm and not by_l2_norm:
+            raise MisconfigurationException(
+                "`use_fused_clip_norm` clips by the L2 norm. Turn it off to clip by value or by another norm."
+            )
+
+    def take_card(self, local_rank: int, local_size: int) -> None:
+        cards.take(self.modules, local_rank, local_size)
+
+    def move_to_card(self, model: nn.Module) -> None:
+        if bridge.is_lazy():
+            parameters.require_initialized(model)
+            parameters.move(model, cards.CARD)
+        else:
+            model.to(cards.CARD)
+
+    def move_to_host(self, model: nn.Module) -> None:
+        """Only where `model.cpu()` will not do: in lazy mode that unties the weights."""
+        if bridge.is_lazy() and not all(parameter.is_cpu for parameter in model.parameters()):
+            parameters.move(model, torch.device("cpu"))
+
+    # The switches
+
+    def apply(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
+        """Apply the switches to a model that is on the card. Call it again for optimizers that are made later."""
+        switches = self.config
+        kernels.configure(kernels.Settings(switches.use_fused_attention, switches.autocast_policy == "safe"))
+
+        if self._graphs is not None:
+            self._graphs.add_model(model)
+        elif switches.torch_compile:
+            self._graphs = CompiledRegions(model)
+        elif switches.use_hpu_graphs:
+            self._graphs = GraphCache(
+                model,
+                training=switches.use_hpu_graphs != "inference",
+                inference=switches.use_hpu_graphs != "training",
+                limit=switches.max_hpu_graphs,
+            )
+
+        for optimizer in optimizers:
+            self.fuse(optimizer)
+            for hook in foreach.step_with(optimizer, model):
+                self._attached.enter_context(hook)
+        bridge.mark_step()
+
+    def fuse(self, optimizer: Optimizer) -> None:
+        if self.config.use_fused_adam:
+            self._attached.enter_context(optim.fused_adamw(optimizer))
+
+    def speed_up(self, module: nn.Module) -> None:
+        if self._graphs is not None:
+            self._graphs.add(module)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Run modules as Python, without HPU graphs or compiled code, so that their operators can be watched."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            if isinstance(self._graphs, GraphCache):
+                self._graphs.paused = True
+                stack.callback(setattr, self._graphs, "paused", False)
+            yield
+
+    def undo(self) -> None:
+        """Leave the models and the optimizers as they were before `apply`."""
+        if self._graphs is not None:
+            self._graphs.remove()
+        self._attached.close()
+        kernels.configure(kernels.Settings())
+        self._reset()
+
+    # Within a step. In lazy mode the card starts only at a boundary, and a graph that repeats is compiled once.
+
+    def copy_batch(self, batch: Any, device: torch.device) -> Any:
+        """Copy a batch's tensors, and wait for that, unless the switch says otherwise. Lightning moves the rest.
+
+        Lightning's own copy never waits, and the bridge may read the source long after the call has returned.
+        """
+        if self.config.non_blocking_data_copy:
+            return batch
+        return apply_to_collection(batch, _Movable, lambda item: item.to(device) if isinstance(item, Tensor) else item)
+
+    def mark_step(self) -> None:
+        bridge.mark_step()
+
+    def before_backward(self) -> None:
+        if self.config.pipelining_fwd_bwd:
+            bridge.mark_step()
+
+    @contextmanager
+    def own_graph(self) -> Iterator[None]:
+        bridge.mark_step()
+        yield
+        bridge.mark_step()
+
+    def clip_by_norm(
+        self, optimizer: Optimizer, weights: Iterable[Tensor], max_norm: float, norm_type: float = 2.0
+    ) -> Tensor:
+        """Return the norm before clipping."""
+        self.check_clipping(by_l2_norm=norm_type == 2)
+        if self.config.use_fused_clip_norm:
+            return self._clipper.clip(weights, max_norm)
+        if foreach.suits(optimizer):
+            return clipping.clip_by_norm(weights, max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
+
+    def clip_by_value(self, optimizer: Optimizer, weights: Iterable[Tensor], limit: float) -> None:
+        if foreach.suits(optimizer):
+            clipping.clip_by_value(weights, limit)
+        else:
+            nn.utils.clip_grad_value_(weights, limit)
+
+
+class _Movable(ABC):  # noqa: B024
+    """Whatever has a `to` of its own, which must be called in place of taking the object apart."""
+
+    @classmethod
+    def __subclasshook__(cls, kind: type) -> bool:
+        return callable(getattr(kind, "to", None))

@@ -1,0 +1,1 @@
+"""FSDP2 wrapping, DeepSpeed's config, and sharded checkpoints."""

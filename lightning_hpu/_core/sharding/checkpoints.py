@@ -1,0 +1,58 @@
+"""Checkpoints that several ranks write or read."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from lightning_hpu._core.checkpoints import PathLike
+from lightning_hpu._core.distributed.collectives import barrier
+from lightning_hpu._core.sharding import shards
+
+
+def save_whole(io: Any, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
+    """An ordinary file, which opens anywhere. `io` is the strategy's checkpoint plugin."""
+    checkpoint = shards.gather_on_rank_zero(checkpoint)
+    if dist.get_rank() == 0:
+        io.save_checkpoint(checkpoint, path, storage_options=storage_options)
+
+
+@contextmanager
+def new_folder(path: PathLike, storage_options: Any, *, marker: str) -> Iterator[Path]:
+    """A folder for all ranks to write in. It replaces `path`, a file or a folder with `marker`, once complete."""
+    if storage_options is not None or "://" in str(path):
+        raise MisconfigurationException(
+            f"Every rank writes its own part of a sharded checkpoint, so {path} must be a plain path, without"
+            " `storage_options`, on a file system that all ranks share."
+        )
+    paths = [os.path.abspath(path)]
+    dist.broadcast_object_list(paths, 0)
+    target = Path(paths[0])
+    partial, previous = (target.with_name(f".{target.name}.{state}") for state in ("partial", "previous"))
+    if target.is_dir() and any(target.iterdir()) and not (target / marker).exists():
+        raise IsADirectoryError(f"{target} holds something other than such a checkpoint. Choose another path.")
+    if dist.get_rank() == 0:
+        _remove(partial)
+        partial.mkdir(parents=True)
+    barrier()
+    yield partial
+    barrier()
+    if dist.get_rank() == 0:
+        if os.path.lexists(target):
+            _remove(previous)
+            target.rename(previous)
+        partial.rename(target)
+        _remove(previous)
+    barrier()
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,89 @@
+"""Reads a user's DeepSpeed JSON, and reconciles it with the Trainer."""
+
+import copy
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+_PRECISIONS = {"bf16": ("bf16-mixed", "bf16-true"), "fp16": ("16-mixed",)}
+_WITHOUT_DEFAULTS = ("optimizer", "scheduler")
+
+
+def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
+    """A copy without the `"auto"` entries of Transformers' configs: the Trainer or DeepSpeed's default decides."""
+    if not isinstance(config, dict):
+        config = _parse(Path(config).expanduser())
+    for section in _WITHOUT_DEFAULTS:
+        if section in config and _without_auto(config[section]) != config[section]:
+            raise MisconfigurationException(
+                f'The DeepSpeed config has "auto" under "{section}", which only Transformers\' own Trainer fills in.'
+                " Write the numbers, or remove the section to use `configure_optimizers`."
+            )
+    values: dict[str, Any] = _without_auto(config)
+    if "bfloat16" in values:  # its former name
+        values.setdefault("bf16", values.pop("bfloat16"))
+    zero = values.get("zero_optimization", {})
+    if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3):
+        raise MisconfigurationException(
+            f'"zero_optimization" is an object whose "stage" is a number from 0 to 3, but it is {json.dumps(zero)}.'
+        )
+    return values
+
+
+def _parse(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no DeepSpeed config at {path}.")
+    try:
+        config = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"The DeepSpeed config {path} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"The DeepSpeed config {path} must hold one JSON object.")
+    return config
+
+
+def _without_auto(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return copy.deepcopy(value)
+    return {key: _without_auto(item) for key, item in value.items() if item != "auto"}
+
+
+def offload_device(config: dict[str, Any], what: str) -> str | None:
+    """Where `"optimizer"` or `"param"` is offloaded to, if anywhere."""
+    zero = config.get("zero_optimization", {})
+    if zero.get("cpu_offload" if what == "optimizer" else "cpu_offload_param"):  # the former spelling
+        return "cpu"
+    device = (zero.get(f"offload_{what}") or {}).get("device", "none")
+    return None if device == "none" else str(device)
+
+
+def reconcile(config: dict[str, Any], trainer: Any) -> None:
+    """Fill in what the Trainer knows, and refuse what contradicts it."""
+    for section, precisions in _PRECISIONS.items():
+        wanted = trainer.precision in precisions
+        if section in config and (theirs := config[section].setdefault("enabled", wanted)) != wanted:
+            remedy = f'pass `precision="{"32-true" if wanted else precisions[0]}"`'
+            raise _contradiction(f"{section}.enabled", theirs, f"precision={trainer.precision!r}", remedy)
+    steps = trainer.accumulate_grad_batches
+    if (theirs := config.setdefault("gradient_accumulation_steps", steps)) != steps:
+        remedy = f"pass `accumulate_grad_batches={theirs}`"
+        raise _contradiction("gradient_accumulation_steps", theirs, f"accumulate_grad_batches={steps}", remedy)
+    clip = trainer.gradient_clip_val
+    if (theirs := config.setdefault("gradient_clipping", clip or 0.0)) != clip and clip is not None:
+        raise _contradiction("gradient_clipping", theirs, f"gradient_clip_val={clip}", "leave that out")
+    if "train_batch_size" not in config:
+        config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for DeepSpeed's logs; the loader decides
+    # Take the optimizer that the module returns, also when it steps on the host.
+    config.setdefault("zero_allow_untested_optimizer", True)
+    config.setdefault("zero_force_ds_cpu_optimizer", False)
+    config.setdefault("timers", {"throughput": {"enabled": False}})  # it waits for the card twice in every step
+
+
+def _contradiction(key: str, value: Any, argument: str, remedy: str) -> Exception:
+    return MisconfigurationException(
+        f'The DeepSpeed config sets "{key}" to {json.dumps(value)}, but the Trainer has `{argument}`.'
+        f' Set it to "auto", or {remedy}.'
+    )

@@ -1,0 +1,65 @@
+"""Starts DeepSpeed with its HPU back end, and prepares a model for its engine."""
+
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import nn
+
+from lightning_hpu._core import bridge, parameters
+from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.sharding.shards import is_zero_partitioned
+
+
+def import_for_hpu() -> None:
+    if not importlib.util.find_spec("deepspeed"):
+        raise MisconfigurationException("DeepSpeed is not installed: `pip install deepspeed`.")
+    bridge.load()  # DeepSpeed chooses its device when it is imported
+    from deepspeed.accelerator import get_accelerator
+
+    if (device := get_accelerator().device_name()) != "hpu":
+        raise MisconfigurationException(
+            f"DeepSpeed has chosen the {device} device, not the HPU. Unset DS_ACCELERATOR and, if you emulate, start"
+            " that before anything imports deepspeed: `lightning-hpu run --emulate` does."
+        )
+
+
+@contextmanager
+def transformers_aware(config: Any) -> Iterator[None]:
+    """`from_pretrained` fills partitioned parameters only while such an object is alive."""
+    if "transformers" not in sys.modules:
+        yield
+        return
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+    notice = HfDeepSpeedConfig(config)
+    try:
+        yield
+    finally:
+        del notice
+
+
+def cast(model: nn.Module, dtype: torch.dtype) -> None:
+    for parameter in model.parameters():
+        if parameter.is_floating_point() and not is_zero_partitioned(parameter):
+            parameter.data = parameter.data.to(dtype)
+
+
+def partition(model: nn.Module, config: dict[str, Any], remote_device: str | None) -> None:
+    """For stage 3, one parameter at a time. The engine would first put the whole model on the card."""
+    import deepspeed
+
+    partition_module = partial(deepspeed.zero.Init, remote_device=remote_device, config_dict_or_path=config)
+
+    def partition_one(parameter: nn.Parameter) -> None:
+        if not is_zero_partitioned(parameter):
+            partition_module(module=nn.ParameterList([parameter]))
+
+    if bridge.is_lazy():  # where DeepSpeed's own way to move a parameter, through `.data`, loses it
+        parameters.convert_parameters(model, lambda values: values.to(CARD), then=partition_one)
+    partition_module(module=model)

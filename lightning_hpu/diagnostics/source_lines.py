@@ -1,0 +1,114 @@
+"""Finds the line of the user's own code behind something that happened."""
+
+import dis
+import inspect
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Container, Iterable
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_INSTALLED = ("site-packages", "dist-packages")
+_LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
+_FRAMEWORKS = {*_LIGHTNING, "torch", "lightning_hpu", "lightning_utilities", "habana_frameworks", "builtins"}
+_OUR_CALLBACKS = ("lightning_hpu.pytorch.callbacks.", "lightning_hpu.pytorch_lightning.callbacks.")
+_OPTIMIZERS = ("torch.optim.", "lightning_hpu._core.optim", "habana_frameworks.torch.hpex.optimizers")
+
+
+class Place(NamedTuple):
+    file: str
+    line: int
+
+
+class Origin(NamedTuple):
+    """The user's line, and where in a library, if anywhere, that line led."""
+
+    place: Place
+    through: str = ""
+
+
+class Locator:
+    """The user's code is whatever is not installed, and also the package that defines the LightningModule."""
+
+    def __init__(self, model: Any = None) -> None:
+        self._packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__} - _FRAMEWORKS
+        optimizers = getattr(model, "configure_optimizers", None)
+        self._optimizer = optimizers and Origin(definition(optimizers), " in the optimizer's step")
+
+    def caller(self) -> Origin | None:
+        """Who is running now. None if it is Lightning's own doing or our callbacks', as in `self.log`."""
+        through = ""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            module = _module(frame)
+            package = module.partition(".")[0]
+            if self._is_users(frame):
+                return Origin(_place(frame.f_code.co_filename, frame.f_lineno), through)
+            if package in _LIGHTNING or module.startswith(_OUR_CALLBACKS):
+                return None
+            if module.startswith(_OPTIMIZERS):
+                return self._optimizer
+            if not through and package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+                through = f" in {module}, line {frame.f_lineno}"
+            frame = frame.f_back
+        return None
+
+    def innermost(self, frames: Iterable[tuple[FrameType, int]]) -> Place | None:
+        """The first of the user's lines, however much of Lightning lies between."""
+        return next((_place(frame.f_code.co_filename, line) for frame, line in frames if self._is_users(frame)), None)
+
+    def here(self) -> Place | None:
+        return self.innermost(traceback.walk_stack(sys._getframe()))
+
+    def raiser(self, error: BaseException) -> Place | None:
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            return _place(error.filename, error.lineno)
+        return self.innermost(reversed(list(traceback.walk_tb(error.__traceback__))))
+
+    def owns(self, function: Any) -> bool:
+        function = inspect.unwrap(function)
+        return hasattr(function, "__code__") and self._owns(function.__module__ or "", function.__code__.co_filename)
+
+    def _is_users(self, frame: FrameType) -> bool:
+        return self._owns(_module(frame), frame.f_code.co_filename)
+
+    def _owns(self, module: str, file: str) -> bool:
+        package = module.partition(".")[0]
+        if package in _FRAMEWORKS or package == "lightning_hpu_command":
+            return False
+        return package in self._packages or not is_installed(file)
+
+
+@cache
+def is_installed(file: str) -> bool:
+    path = Path(file)
+    return (
+        file.startswith("<frozen") or path.is_relative_to(_STANDARD_LIBRARY) or any(map(path.parts.count, _INSTALLED))
+    )
+
+
+def definition(function: Any, mentioning: Container[str] = ()) -> Place:
+    """The line of the function that assigns one of these names, else the last that uses one, else its first."""
+    code = inspect.unwrap(function).__code__
+    starts = dict(dis.findlinestarts(code))
+    found = line = code.co_firstlineno
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset) or line
+        if instruction.opcode in dis.hasname and instruction.argval in mentioning:
+            found = line
+            if instruction.opname == "STORE_ATTR":
+                break
+    return _place(code.co_filename, found)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _place(file: str, line: int) -> Place:
+    return Place(file if file.startswith("<") else os.path.abspath(file), line)

@@ -1,0 +1,74 @@
+"""All that the adapter imports from Lightning.
+
+The adapter is imported twice: as `lightning_hpu.pytorch` for `lightning`, and as `lightning_hpu.pytorch_lightning` for
+`pytorch_lightning`, which is a separate copy. So its own imports are relative, and only this file chooses.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from lightning.fabric.utilities import exceptions as _exceptions
+
+PACKAGE = str(__package__)
+
+if TYPE_CHECKING or PACKAGE == "lightning_hpu.pytorch":
+    import lightning.fabric as fabric
+    import lightning.pytorch as pl
+else:
+    import lightning_fabric as fabric
+    import pytorch_lightning as pl
+
+
+def _module(package: ModuleType, path: str) -> Any:
+    return importlib.import_module(f"{package.__name__}.{path}")
+
+
+MisconfigurationException = _exceptions.MisconfigurationException  # one class for both copies, as the core raises it
+
+Accelerator = pl.accelerators.Accelerator
+AcceleratorRegistry = pl.accelerators.AcceleratorRegistry
+Callback = pl.Callback
+CheckpointIO = pl.plugins.CheckpointIO
+ClusterEnvironment = fabric.plugins.environments.ClusterEnvironment
+DDPStrategy = pl.strategies.DDPStrategy
+DeepSpeedPrecision = pl.plugins.DeepSpeedPrecision
+DeepSpeedStrategy = pl.strategies.DeepSpeedStrategy
+HalfPrecision = pl.plugins.HalfPrecision
+LightningDataModule = pl.LightningDataModule
+LightningEnvironment = fabric.plugins.environments.LightningEnvironment
+LightningModule = pl.LightningModule
+MixedPrecision = pl.plugins.MixedPrecision
+Precision = pl.plugins.Precision
+PyTorchProfiler = pl.profilers.PyTorchProfiler
+SIGTERMException = pl.utilities.exceptions.SIGTERMException
+SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
+SingleDeviceStrategy = pl.strategies.SingleDeviceStrategy
+Strategy = pl.strategies.Strategy
+StrategyRegistry = pl.strategies.StrategyRegistry
+TorchCheckpointIO = pl.plugins.TorchCheckpointIO
+Trainer = pl.Trainer
+WarningCache = pl.utilities.rank_zero.WarningCache
+
+default_pg_timeout = _module(fabric, "plugins.collectives.torch_collective").default_pg_timeout
+extract_batch_size = pl.utilities.data.extract_batch_size
+is_overridden = pl.utilities.model_helpers.is_overridden
+rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
+reset_seed = fabric.utilities.seed.reset_seed
+
+# Lightning's private names
+
+AcceleratorConnector = _module(pl, "trainer.connectors.accelerator_connector")._AcceleratorConnector
+DataConnector = _module(pl, "trainer.connectors.data_connector")._DataConnector
+DeviceDtypeModuleMixin = fabric.utilities.device_dtype_mixin._DeviceDtypeModuleMixin
+ForwardRedirection = pl.strategies.strategy._ForwardRedirection
+SubprocessScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
+WrappingCheckpointIO = _module(pl, "plugins.io.wrapper")._WrappingCheckpointIO
+
+format_precision_config = fabric.strategies.deepspeed._format_precision_config
+init_dist_connection = fabric.utilities.distributed._init_dist_connection
+register_ddp_comm_hook = _module(pl, "overrides.distributed")._register_ddp_comm_hook
+set_num_threads_if_needed = fabric.utilities.distributed._set_num_threads_if_needed
+sync_module_states = _module(pl, "overrides.distributed")._sync_module_states
+update_properties = fabric.utilities.device_dtype_mixin._update_properties
+validate_deepspeed_folder = fabric.strategies.deepspeed._validate_checkpoint_directory

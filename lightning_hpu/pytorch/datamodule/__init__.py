@@ -1,0 +1,3 @@
+from .datamodule import HPUDataModule
+
+__all__ = ["HPUDataModule"]

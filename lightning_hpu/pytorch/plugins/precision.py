@@ -1,0 +1,70 @@
+"""Number formats on the card."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hpu._core import precision as formats
+from lightning_hpu._core.loss_scaling import LossScaler
+from lightning_hpu._core.runtime import Runtime
+from lightning_hpu.config import GaudiConfig
+
+from .._lightning import HalfPrecision, MixedPrecision, Precision
+
+
+class HPUPrecisionPlugin(MixedPrecision):
+    """`32-true`, `bf16-mixed`, `bf16-true`, or `16-mixed` with loss scaling. `Trainer(precision=...)` creates it."""
+
+    def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
+        self.precision = formats.resolve(precision, device)
+        self.device = "hpu"
+        self.scaler = LossScaler() if self.precision == "16-mixed" else None  # type: ignore[assignment]
+        self._storage = HalfPrecision("bf16-true") if str(self.precision) == "bf16-true" else Precision()
+        self._runtime = Runtime(GaudiConfig())
+
+    def bind(self, runtime: Runtime) -> None:
+        """From now on, clip as the strategy's switches say."""
+        self._runtime = runtime
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        formats.check_against_card(self.precision)
+        return self._storage.convert_module(module)
+
+    def convert_modules(self, module: nn.Module, *fp8_args: Any, **fp8_options: Any) -> nn.Module:
+        """lightning-habana converted layers to FP8 here, and did nothing in any other precision."""
+        return module
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        return self._storage.convert_input(data)
+
+    @override
+    def tensor_init_context(self) -> AbstractContextManager[Any]:
+        return self._storage.tensor_init_context()
+
+    @override
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        return self._storage.module_init_context()
+
+    @override
+    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return self.autocast_context_manager() if "mixed" in self.precision else self._storage.forward_context()
+
+    @override
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
+        """Lightning refuses a fused optimizer, to which CUDA's scaler leaves the unscaling. Ours never does."""
+        if self.scaler is not None and clip_val > 0 and optimizer.defaults.get("fused"):
+            self.scaler.unscale_(optimizer)
+        Precision.clip_gradients(self, optimizer, clip_val, *args, **kwargs)
+
+    @override
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._runtime.clip_by_value(optimizer, self.main_params(optimizer), clip_val)
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        self._runtime.clip_by_norm(optimizer, self.main_params(optimizer), clip_val)

@@ -1,0 +1,3 @@
+from .profiler import HPUProfiler
+
+__all__ = ["HPUProfiler"]

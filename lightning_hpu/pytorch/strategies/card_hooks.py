@@ -1,0 +1,196 @@
+"""Forwards the hooks of a step to the strategy's `Runtime`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import override
+
+from lightning_hpu._core import cards, checkpoints, connector, optim
+from lightning_hpu._core.precision import without_autocast
+from lightning_hpu._core.runtime import Runtime
+from lightning_hpu.config import GaudiConfig
+
+from .. import _internals
+from .._lightning import PACKAGE, CheckpointIO, PyTorchProfiler, Strategy, Trainer, WrappingCheckpointIO, is_overridden
+from ..plugins import HPUCheckpointIO, HPUPrecisionPlugin
+from ..profiler.profiler import repair_export
+
+
+class CardHooks(Strategy):
+    """It goes before one of Lightning's strategies in the list of bases."""
+
+    precision_class: Any = HPUPrecisionPlugin
+
+    def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
+        self.runtime = Runtime(gaudi_config)
+        super().__init__(*args, **kwargs)
+
+    @property
+    def gaudi_config(self) -> GaudiConfig:
+        return self.runtime.config
+
+    @gaudi_config.setter
+    def gaudi_config(self, gaudi_config: GaudiConfig | str | None) -> None:
+        self.runtime.configure(gaudi_config)
+
+    @property
+    def refused_switches(self) -> Mapping[str, str]:
+        """The reason for each switch that does not combine with this strategy."""
+        return {}
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether calling a module gathers its weights, so that all ranks must make the same calls."""
+        return False
+
+    def check_switches(self) -> None:
+        self.runtime.check(type(self).__name__, self.refused_switches)
+
+    def use_modules(self, modules: list[int] | None) -> None:
+        self.runtime.modules = modules
+
+    def speed_up(self, module: nn.Module) -> None:
+        """Graph or compile, as the switches say, a module that the LightningModule calls but does not contain.
+
+        One step of a decoding loop is such a module. This lasts until the current `fit`, `predict` or the like ends.
+        """
+        self.runtime.speed_up(module)
+
+    @classmethod
+    @override
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        connector.register(strategy_registry, cls)
+
+    # The start and the end of a run
+
+    @property
+    @override
+    def root_device(self) -> torch.device:
+        return cards.with_index(super().root_device)  # type: ignore[safe-super]
+
+    @override
+    def setup_environment(self) -> None:
+        self.take_card()
+        super().setup_environment()
+
+    def take_card(self) -> None:
+        self.check_switches()  # again: they may have changed since the Trainer was built
+        self.runtime.take_card(getattr(self, "local_rank", 0), getattr(self, "num_processes", 1))
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        model, profiler = trainer.lightning_module, getattr(trainer, "profiler", None)
+        connector.refuse_other_adapters([profiler, *getattr(trainer, "callbacks", ())], PACKAGE)
+        self.runtime.check_precision(self.precision_plugin.precision)
+        if isinstance(self.precision_plugin, HPUPrecisionPlugin):
+            self.precision_plugin.bind(self.runtime)
+        super().setup(trainer)
+        self.runtime.apply(model)
+        _internals.log_outside_autocast(trainer)
+        if self.gaudi_config.torch_compile or _internals.is_compiled(model):
+            _internals.evaluate_without_inference_mode(trainer)  # under which the bridge fails to compile some models
+        if isinstance(profiler, PyTorchProfiler):
+            repair_export(profiler.profiler)
+
+    @override
+    def model_to_device(self) -> None:
+        assert self.lightning_module is not None
+        self.runtime.move_to_card(self.lightning_module)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        super().setup_optimizers(trainer)
+        self.runtime.check_optimizers(self.optimizers)
+        self.runtime.check_clipping(by_l2_norm=trainer.gradient_clip_algorithm != "value")
+        self.runtime.apply(trainer.lightning_module, self.optimizers)
+
+    @override
+    def teardown(self) -> None:
+        self.runtime.undo()
+        if trainer := _internals.attached_trainer(self.lightning_module):
+            _internals.restore_logging(trainer)
+        if self.shards_weights:  # the shards stay where they are, since they can be gathered only from there
+            for part in ("cluster_environment", "precision_plugin", "accelerator", "checkpoint_io"):
+                getattr(self, part).teardown()
+            return
+        if self.lightning_module is not None:
+            self.runtime.move_to_host(self.lightning_module)
+        super().teardown()
+
+    # Steps
+
+    @override
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        model = self.lightning_module
+        owners = model, getattr(_internals.attached_trainer(model), "datamodule", None)
+        if not any(is_overridden("transfer_batch_to_device", owner) for owner in owners):
+            batch = self.runtime.copy_batch(batch, device or self.root_device)
+        return super().batch_to_device(batch, device, dataloader_idx)
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self.runtime.mark_step()  # keeps what logging and callbacks left behind out of the model's graph
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        with without_autocast():  # `manual_backward` is called within the step
+            return super().backward(*args, **kwargs)
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        self.runtime.before_backward()
+        super().pre_backward(closure_loss)
+
+    @override
+    def post_backward(self, closure_loss: Tensor) -> None:
+        super().post_backward(closure_loss)
+        self.runtime.mark_step()
+
+    @override
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().optimizer_step(*args, **kwargs)
+        self.runtime.mark_step()
+        return output
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.runtime.own_graph():
+            return super().validation_step(*args, **kwargs)
+
+    @override
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.runtime.own_graph():
+            return super().test_step(*args, **kwargs)
+
+    @override
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.runtime.own_graph():
+            return super().predict_step(*args, **kwargs)
+
+    # Checkpoints
+
+    @property
+    @override
+    def checkpoint_io(self) -> CheckpointIO:
+        if self._checkpoint_io is None:
+            self._checkpoint_io = HPUCheckpointIO()
+        elif isinstance(self._checkpoint_io, WrappingCheckpointIO):
+            self._checkpoint_io.checkpoint_io = HPUCheckpointIO()  # takes effect only if it wraps none yet
+        return self._checkpoint_io
+
+    @checkpoint_io.setter
+    def checkpoint_io(self, io: CheckpointIO) -> None:
+        self._checkpoint_io = io
+
+    @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        return checkpoints.keep_ties(super().lightning_module_state_dict(), self.lightning_module)
+
+    @override
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        states = map(optim.convert_step_counts, checkpoint["optimizer_states"], self.optimizers)
+        super().load_optimizer_state_dict({**checkpoint, "optimizer_states": list(states)})

@@ -1,0 +1,259 @@
+"""DeepSpeed's ZeRO on Gaudi, through DeepSpeed's own HPU back end."""
+
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import nn
+from typing_extensions import override
+
+from lightning_hpu._core.checkpoints import PathLike
+from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspeed_setup, deepspeed_weights
+from lightning_hpu._core.sharding.shards import is_zero_partitioned
+from lightning_hpu.config import GaudiConfig
+
+from .. import _internals
+from .._lightning import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    ForwardRedirection,
+    MisconfigurationException,
+    Trainer,
+    format_precision_config,
+    rank_zero_warn,
+    validate_deepspeed_folder,
+)
+from ..plugins import HPUDeepSpeedPrecisionPlugin
+from ..plugins.io_plugin import load_mapped
+from .card_hooks import CardHooks
+from .rank_hooks import RankHooks
+
+_FOR_INFERENCE = ("tensor_parallel", "dtype", "replace_with_kernel_inject", "enable_cuda_graph", "injection_policy")
+
+
+class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
+    """ZeRO stages 1 to 3 on Gaudi. It takes `gaudi_config` and the arguments of `DeepSpeedStrategy`."""
+
+    strategy_name = "hpu_deepspeed"
+    variants: ClassVar[dict[str, dict[str, Any]]] = {
+        "hpu_deepspeed_stage_1": {"stage": 1},
+        "hpu_deepspeed_stage_2": {"stage": 2},
+        "hpu_deepspeed_stage_2_offload": {"stage": 2, "offload_optimizer": True},
+        "hpu_deepspeed_stage_3": {"stage": 3},
+        "hpu_deepspeed_stage_3_offload": {"stage": 3, "offload_optimizer": True, "offload_parameters": True},
+        "hpu_deepspeed_stage_3_offload_nvme": {"stage": 3, "remote_device": "nvme"},  # only to say why not
+    }
+    precision_class = HPUDeepSpeedPrecisionPlugin
+    config: dict[str, Any]
+
+    def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
+        if given := [name for name in _FOR_INFERENCE if name in kwargs]:
+            raise MisconfigurationException(
+                f"{given} belong to DeepSpeed's inference engine, which this strategy does not start. Call"
+                ' `deepspeed.init_inference` in `configure_model` under `strategy="hpu_fast_ddp"`.'
+            )
+        deepspeed_setup.import_for_hpu()
+        super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
+        self._forward_redirection = _ThroughEngine()
+        if "nvme" in (self.remote_device, self._offload("optimizer"), self._offload("param")):
+            raise MisconfigurationException('DeepSpeed has no NVMe offload on Gaudi. Offload to "cpu" instead.')
+        self._trained: Any = None  # the last engine with an optimizer, which writes the checkpoints
+
+    @property
+    @override
+    def shards_weights(self) -> bool:
+        return self.zero_stage_3
+
+    def _offload(self, what: str) -> str | None:
+        return deepspeed_config.offload_device(self.config, what)
+
+    @property
+    @override
+    def refused_switches(self) -> Mapping[str, str]:
+        refused = dict.fromkeys(("autocast_bf16_ops", "autocast_fp32_ops"), "DeepSpeed casts the model, not operators")
+        refused["use_fused_clip_norm"] = "DeepSpeed clips to `gradient_clip_val` itself"
+        if self._offload("optimizer"):
+            refused["use_fused_adam"] = "the offloaded optimizer steps on the host"
+        elif "optimizer" in self.config:
+            refused["use_fused_adam"] = "DeepSpeed builds the optimizer of its config, and fuses its Adam itself"
+        if self.zero_stage_3:
+            refused |= dict.fromkeys(("use_hpu_graphs", "torch_compile"), "stage 3 gathers weights inside every layer")
+        return refused
+
+    # Set-up
+
+    @override
+    def _load_config(self, config: Any) -> dict[str, Any] | None:
+        config = os.environ.get(self.DEEPSPEED_ENV_VAR) if config is None else config
+        return None if config is None else deepspeed_config.read(config)
+
+    @override
+    def _format_config(self) -> None:
+        assert self.lightning_module is not None
+        deepspeed_config.reconcile(self.config, self.lightning_module.trainer)
+        scaling = ("loss_scale", "loss_scale_window", "min_loss_scale", "initial_scale_power", "hysteresis")
+        format_precision_config(self.config, self.precision_plugin.precision, *(getattr(self, s) for s in scaling))
+
+    @override
+    def setup_environment(self) -> None:
+        self.take_card()
+        DDPStrategy.setup_environment(self)  # Lightning's DeepSpeed strategy would demand a GPU
+
+    @override
+    def setup_distributed(self) -> None:
+        super().setup_distributed()
+        self._init_deepspeed_distributed()
+
+    @contextmanager
+    @override
+    def model_sharded_context(self) -> Iterator[None]:
+        transformers = deepspeed_setup.transformers_aware(self.config) if self.zero_stage_3 else nullcontext()
+        with super().model_sharded_context(), transformers:
+            yield
+
+    @override
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        # Buffers that the engine allocates in inference mode could never be trained with.
+        _internals.evaluate_without_inference_mode(trainer)
+
+    @override
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        self._trained = None
+        DeepSpeedStrategy.setup_optimizers(self, trainer)
+
+    @override
+    def init_deepspeed(self) -> None:
+        model = self.lightning_module
+        assert model is not None
+        if self._layer_sync and model.trainer.training:
+            self._layer_sync.apply(model)
+        assert isinstance(self.precision_plugin, HPUDeepSpeedPrecisionPlugin)
+        deepspeed_setup.cast(model, self.precision_plugin.dtype)
+        if self.zero_stage_3:
+            deepspeed_setup.partition(model, self.config, self.remote_device)
+        self.model_to_device()
+        super().init_deepspeed()
+
+    @override
+    def _init_optimizers(self) -> Any:
+        optimizer, scheduler = super()._init_optimizers()
+        self.runtime.check_optimizers([optimizer])
+        self.runtime.fuse(optimizer)
+        return optimizer, scheduler
+
+    @override
+    def _initialize_deepspeed_train(self, model: nn.Module) -> None:
+        super()._initialize_deepspeed_train(model)
+        self._trained = self.model
+
+    @override
+    def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
+        """Only stage 3 needs an engine here. Lightning's would remove every hook of the model, also the user's."""
+        import deepspeed
+
+        if self.zero_stage_3:
+            config = {key: value for key, value in self.config.items() if key not in ("optimizer", "scheduler")}
+            self.model = deepspeed.initialize(Namespace(device_rank=0), model, config=config)[0]
+
+    # Steps
+
+    @property
+    @override
+    def handles_gradient_accumulation(self) -> bool:
+        """Lightning counts the batches. The engine's count would run on across epochs, and restart on resuming."""
+        return False
+
+    @override
+    def block_backward_sync(self) -> Any:
+        return nullcontext()  # the stage decides when gradients are reduced
+
+    @override
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        super().on_train_batch_start(batch, batch_idx)
+        self._trained.set_gradient_accumulation_boundary(_internals.ends_step(self._trained.trainer))
+
+    @override
+    def teardown(self) -> None:
+        if self.model is not self.lightning_module:
+            self.deepspeed_engine.empty_partition_cache()
+            self.deepspeed_engine.destroy()  # or its hooks would fire beside those of the next engine
+        super().teardown()
+
+    # Checkpoints
+
+    @property
+    @override
+    def restore_checkpoint_after_setup(self) -> bool:
+        """Only resuming needs the engine. Mere weights are loaded before it copies them."""
+        assert self.lightning_module is not None
+        return self.lightning_module.trainer.state.fn == "fit" and not self.load_full_weights
+
+    @property
+    @override
+    def lightning_restore_optimizer(self) -> bool:
+        if self.load_full_weights and self.optimizers:
+            rank_zero_warn("With `load_full_weights=True` the optimizer's state is not restored, and starts anew.")
+        return False
+
+    @override
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
+        module = self.lightning_module
+        assert module is not None
+        if not checkpoint.get("optimizer_states") or getattr(self._trained, "module", None) is not module:
+            own = module.state_dict(keep_vars=True)
+            weights = checkpoint["state_dict"]
+            weights.update({name: own[name] for name in weights if is_zero_partitioned(own.get(name))})
+            checkpoint.pop("optimizer_states", None)
+            checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
+            return
+        # The engine knows the parameters by identity, and in lazy mode each move has replaced them.
+        self._trained.param_names.update({p: name for name, p in self._trained.module.named_parameters()})
+        rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
+        with checkpoints.new_folder(filepath, storage_options, marker="zero_to_fp32.py") as folder:
+            self._trained.save_checkpoint(
+                folder, deepspeed_weights.TAG, rest, exclude_frozen_parameters=self.exclude_frozen_parameters
+            )
+
+    @override
+    def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
+        path = self.broadcast(checkpoint_path)
+        if not self.restore_checkpoint_after_setup:
+            self._trained = None
+            if not os.path.isdir(path):
+                return load_mapped(self.checkpoint_io, path, weights_only)
+            validate_deepspeed_folder(path)
+            return deepspeed_weights.read(Path(path))
+        if os.path.isfile(path):
+            raise MisconfigurationException(
+                f"{path} is a single file, but DeepSpeed resumes from the folder that it wrote. To take the weights"
+                " and the progress from it and restart the optimizer, pass `load_full_weights=True` to the strategy."
+            )
+        return super().load_checkpoint(path)
+
+    @override
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        assert self.lightning_module is not None
+        if not self.restore_checkpoint_after_setup:
+            deepspeed_weights.load(self.lightning_module, checkpoint["state_dict"], strict)
+
+
+class _ThroughEngine(ForwardRedirection):
+    """Keeps what evaluation steps return from stage 3, which searches it and fails on numbers, texts and int keys."""
+
+    @override
+    def __call__(self, engine: Any, module: Any, step: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        if step == "training_step":
+            return super().__call__(engine, module, step, *args, **kwargs)
+        stock, outputs = module.forward, []
+
+        def run_step() -> None:
+            module.forward = stock
+            outputs.append(getattr(module, step)(*args, **kwargs))
+
+        module.forward = run_step
+        engine()
+        return outputs[0]

@@ -1,0 +1,19 @@
+"""The private names of Lightning and the model libraries that the recipes use."""
+
+from typing import Any
+
+from lightning.pytorch import Trainer
+
+
+def forget_train_loader(trainer: Trainer) -> None:
+    """Lightning then builds it again, and restores its position."""
+    trainer.fit_loop._combined_loader = None
+
+
+def is_stateful(model: Any) -> bool:
+    """Whether a Transformers model carries a recurrent state from token to token."""
+    return bool(getattr(model, "_is_stateful", False))
+
+
+def config_keys(diffusers_class: Any) -> set[str]:
+    return set(diffusers_class._get_init_keys(diffusers_class))

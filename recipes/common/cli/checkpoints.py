@@ -1,0 +1,87 @@
+"""Keeps one checkpoint from which a stopped run goes on as if it had never stopped."""
+
+import shutil
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from typing_extensions import override
+
+from lightning_hpu.utilities import ends_step, is_logging_step
+
+
+class LastCheckpoint(Checkpoint):
+    """Saves every so many optimizer steps, after the last one, and on SIGTERM, which then ends the run.
+
+    Lightning would answer SIGTERM between two micro-batches, whose gradients no checkpoint holds.
+    """
+
+    def __init__(self, path: Path, every_n_steps: int) -> None:
+        self.path, self.every_n_steps = path, every_n_steps
+        self._received_sigterm = False
+        self._saved_step = 0
+
+    @override
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_step = trainer.global_step
+        if threading.current_thread() is threading.main_thread():  # Lightning puts the old handler back afterwards
+            signal.signal(signal.SIGTERM, self._note_sigterm)
+
+    def _note_sigterm(self, *_: Any) -> None:
+        self._received_sigterm = True
+
+    @override
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        if not ends_step(trainer):
+            return
+        is_due = bool(self.every_n_steps) and trainer.global_step % self.every_n_steps == 0
+        # Asking the other ranks makes the host wait, so it is done when the host waits anyway.
+        can_ask = trainer.world_size == 1 or is_due or is_logging_step(trainer)
+        must_stop = can_ask and trainer.strategy.reduce_boolean_decision(self._received_sigterm, all=False)
+        if is_due or must_stop or is_last_step(trainer):
+            self._save(trainer)
+        if must_stop:
+            raise SIGTERMException
+
+    @override
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.global_step != self._saved_step:  # stopped early, by a timer for one
+            self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        # A sharded checkpoint is a folder, which no rename replaces: the old one stays until the new one is whole.
+        partial, previous = self.path.with_suffix(".partial"), self.path.with_suffix(".previous")
+        if trainer.is_global_zero:
+            shutil.rmtree(partial, ignore_errors=True)
+        trainer.strategy.barrier()
+        trainer.save_checkpoint(partial, weights_only=False)
+        if trainer.is_global_zero:
+            if self.path.exists() and (partial.is_dir() or self.path.is_dir()):
+                remove(previous)
+                self.path.rename(previous)
+            partial.replace(self.path)
+            remove(previous)
+        trainer.strategy.barrier()
+        self._saved_step = trainer.global_step
+
+
+def latest(path: Path) -> Path | None:
+    """The whole checkpoint that `LastCheckpoint` left at `path`, wherever a kill met it."""
+    return next((found for found in (path, path.with_suffix(".previous")) if found.exists()), None)
+
+
+def is_last_step(trainer: Trainer) -> bool:
+    """In `on_train_batch_end`: whether the run ends with this batch."""
+    ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
+    return ends_step(trainer) and (trainer.global_step == trainer.max_steps or ends_last_epoch)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

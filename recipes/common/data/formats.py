@@ -1,0 +1,231 @@
+"""The rows of text, CSV, TSV, JSON, JSON Lines and Parquet files."""
+
+import csv
+import io
+import itertools
+import json
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import pyarrow.parquet
+from pandas.io.common import get_handle
+
+from ..errors import RecipeError
+
+RECORD_LIMIT = 2**24  # characters: some thirty novels
+TOO_LONG = f"holds over {RECORD_LIMIT:,} characters, the limit for one record. Split it up."
+
+FileFormat = Literal["text", "csv", "tsv", "json", "jsonl", "parquet"]
+Columns = Mapping[str, str]  # the option that names a column, and the name: {"text_column": "text"}
+Rows = Iterator[tuple[str, Sequence[Any]]]  # where a row is, and its wanted cells: none for a blank row
+
+_ROWS_AT_ONCE = 256
+_HEADER_SEARCH_LINES = 20
+_NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
+_QUOTING_HINT = (
+    "A cell with a delimiter or a line break in it needs quotes around it. If quotes are plain text in this file,"
+    " pass `--data.quoted false`."
+)
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """See `TextDataModule`, whose arguments these are."""
+
+    file_format: FileFormat | None = None
+    encoding: str = "utf-8-sig"
+    delimiter: str | None = None
+    skip_rows: int = 0
+    quoted: bool = True
+    skip_empty: bool = False
+    may_be_empty: tuple[str, ...] = ()  # columns, by name
+
+
+class _Lines(io.TextIOWrapper):
+    """Numbers its lines, and refuses one past the limit without reading all of it."""
+
+    number = 0
+
+    def __next__(self) -> str:  # type: ignore[override]
+        if not (line := self.readline(RECORD_LIMIT + 1)):
+            raise StopIteration
+        self.number += 1
+        if len(line) > RECORD_LIMIT:
+            raise RecipeError(f"line {self.number} {TOO_LONG}")
+        if "\0" in line:
+            raise UnicodeError(f"line {self.number} has NUL characters, as UTF-16 and damaged files do")
+        return line
+
+
+@contextmanager
+def _open(path: Path, options: FileOptions) -> Iterator[_Lines]:
+    with get_handle(path, "rb", compression="infer", is_text=False) as file:
+        yield _Lines(file.handle, options.encoding)
+
+
+def _text_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+    if len(columns) > 1:
+        raise RecipeError(
+            f"plain text has no columns, and {list(columns.values())} are needed. Use CSV or JSON Lines; if this is a"
+            " table, say so with `--data.file_format`."
+        )
+    with _open(path, options) as lines:
+        for line in itertools.islice(lines, options.skip_rows, None):
+            yield f"line {lines.number}", [line] if line.strip() else []
+
+
+def _table_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+    above, delimiter, header = _find_header(path, columns, options)
+    places = _places(header, columns)
+    limit = csv.field_size_limit(RECORD_LIMIT)
+    try:
+        with _open(path, options) as lines:
+            rows = _parse(lines, delimiter, options, skiprows=above)
+            for number, row in enumerate(itertools.islice(rows, 1, None), start=above + 2):
+                cells = [cell for cell in row if isinstance(cell, str)]
+                if not "".join(cells).strip():
+                    yield f"row {number}", []
+                elif len(cells) < len(header):
+                    raise RecipeError(f"row {number} has {len(cells)} of {len(header)} cells. {_QUOTING_HINT}")
+                elif cells == header and len(header) > 1:
+                    raise RecipeError(f"row {number} repeats the header. Delete it, or give the parts as a list.")
+                else:
+                    yield f"row {number}", [cells[place] for place in places]
+    except (pd.errors.ParserError, csv.Error) as error:
+        problem = f"a cell {TOO_LONG}" if "field limit" in str(error) else f"{str(error).strip('. ')}. {_QUOTING_HINT}"
+        raise RecipeError(f"broken at or before line {lines.number}: {problem}") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _parse(lines: Any, delimiter: str, options: FileOptions, skiprows: int = 0) -> Iterator[Sequence[Any]]:
+    # The header is read as a row, and by the Python engine. Otherwise pandas makes an index of a surplus cell.
+    for chunk in pd.read_csv(
+        lines,
+        sep=delimiter,
+        engine="python",
+        header=None,
+        skiprows=skiprows,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+        dtype=object,
+        keep_default_na=False,
+        quoting=csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE,
+        chunksize=_ROWS_AT_ONCE,
+    ):
+        yield from chunk.itertuples(index=False, name=None)
+
+
+def _find_header(path: Path, columns: Columns, options: FileOptions) -> tuple[int, str, list[str]]:
+    """The lines above the header, the delimiter that splits it into the wanted columns, and its cells."""
+    delimiters = options.delimiter or f"{_NO_DELIMITER},;\t|"
+    wanted = {_plain(name) for name in columns.values()}
+    first = None
+    with _open(path, options) as lines:
+        for line in itertools.islice(lines, options.skip_rows, options.skip_rows + _HEADER_SEARCH_LINES):
+            if not line.strip(f'{delimiters}" \n'):
+                continue
+            splits = [(lines.number - 1, delimiter, _split(line, delimiter, options)) for delimiter in delimiters]
+            best = max(splits, key=lambda split: (wanted <= set(map(_plain, split[2])), len(split[2])))
+            if wanted <= set(map(_plain, best[2])):
+                if first:
+                    raise RecipeError(f"the header is on line {best[0] + 1}. Pass `--data.skip_rows {best[0]}`.")
+                return best
+            first = first or best
+    if first is None:
+        raise RecipeError("it is empty.")
+    return first
+
+
+def _split(line: str, delimiter: str, options: FileOptions) -> list[str]:
+    try:
+        return list(next(_parse(io.StringIO(line), delimiter, options)))
+    except (ValueError, csv.Error):
+        return []
+
+
+def _json_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+    with _open(path, options) as file:
+        start = file.readline(RECORD_LIMIT)
+        # Many a file named .json has an object on each line.
+        is_lines = start.strip().startswith("{") and start.strip().endswith("}")
+        text = "" if is_lines else start + file.read()
+    if is_lines:
+        yield from _json_lines_rows(path, columns, options)
+    elif text.strip():
+        yield from _json_objects(text, None, columns)
+
+
+def _json_lines_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+    with _open(path, options) as lines:
+        for line in itertools.islice(lines, options.skip_rows, None):
+            yield from _json_objects(line, lines.number, columns) if line.strip() else [(f"line {lines.number}", [])]
+
+
+def _json_objects(text: str, line: int | None, columns: Columns) -> Rows:
+    try:
+        value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    except json.JSONDecodeError as error:
+        remedy = "Mend it" + (", or pass `--data.file_format json` if one value spans the file" if line == 1 else "")
+        raise RecipeError(f"line {line or error.lineno} is not valid JSON: {error.msg}. {remedy}.") from None
+    if isinstance(value, dict) and not set(map(_plain, value)) & set(map(_plain, columns.values())):
+        lists = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
+        value = lists[0] if len(lists) == 1 else value  # {"version": 1, "data": [...]}
+    if isinstance(value, list):
+        yield from mapping_rows(value, columns, "item")
+    else:
+        yield _mapping_row(f"line {line or 1}", value, columns)
+
+
+def _parquet_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+    with get_handle(path, "rb", compression="infer", is_text=False) as file:
+        table = pyarrow.parquet.ParquetFile(file.handle)
+        names = table.schema_arrow.names
+        batches = table.iter_batches(_ROWS_AT_ONCE, columns=[names[place] for place in _places(names, columns)])
+        yield from mapping_rows((row for batch in batches for row in batch.to_pylist()), columns)
+
+
+def mapping_rows(rows: Iterable[Any], columns: Columns, kind: str = "row") -> Rows:
+    return (_mapping_row(f"{kind} {number}", row, columns) for number, row in enumerate(rows, start=1))
+
+
+def _mapping_row(place: str, row: Any, columns: Columns) -> tuple[str, list[Any]]:
+    if not isinstance(row, Mapping):
+        raise RecipeError(f"{place} is not an object with the keys {list(columns.values())}.")
+    cells = list(row.values())
+    if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
+        return place, []
+    return place, [cells[index] for index in _places(list(row), columns, place)]
+
+
+def _places(names: Sequence[str], columns: Columns, where: str = "the header") -> list[int]:
+    places = []
+    for option, wanted in columns.items():
+        matches = [index for index, name in enumerate(names) if name == wanted]
+        matches = matches or [index for index, name in enumerate(names) if _plain(name) == _plain(wanted)]
+        if len(matches) > 1:
+            raise RecipeError(f"{where} has {len(matches)} columns called {wanted!r}. Rename all but one.")
+        if not matches:
+            shown = [name[:40] for name in names[:12]]
+            raise RecipeError(f"{where} has no column {wanted!r}, only {shown}. Choose one with `--data.{option}`.")
+        places += matches
+    return places
+
+
+def _plain(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
+
+
+READERS: dict[FileFormat, Callable[[Path, Columns, FileOptions], Rows]] = {
+    "text": _text_rows,
+    "csv": _table_rows,
+    "tsv": _table_rows,
+    "json": _json_rows,
+    "jsonl": _json_lines_rows,
+    "parquet": _parquet_rows,
+}
