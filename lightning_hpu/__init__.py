@@ -4,7 +4,8 @@ import importlib as _importlib
 import sys as _sys
 from typing import Any as _Any
 
-from lightning_hpu import _moved_modules, emulator, pytorch
+from lightning_hpu import _adapters, _moved_modules, emulator, pytorch
+from lightning_hpu import fabric as fabric
 from lightning_hpu._core import bridge as _bridge
 from lightning_hpu._core import kernels as _kernels
 from lightning_hpu.config import GaudiConfig
@@ -54,4 +55,5 @@ def __getattr__(name: str) -> _Any:
 
 _sys.meta_path.append(_moved_modules.Finder())
 _bridge.when_loaded(_kernels.install)
+_adapters.register_when_imported()
 emulator.emulate_if_asked()

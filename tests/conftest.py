@@ -22,6 +22,7 @@ from tests.processes import fork_ranks  # noqa: E402
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "hpu(cards, ranks, lazy, env): run the test on each rank of an emulated host")
+    config.addinivalue_line("markers", "slow: slow by nature, so left to `make test-all`")
     torch.set_num_threads(1)  # a plugin of pytest may have imported it before the variables were set
     core_library()
 

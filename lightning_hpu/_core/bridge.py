@@ -22,7 +22,8 @@ TOO_LATE = (
     "The Gaudi bridge reads this once, when it loads, and in eager mode `import torch` already loads it."
     " Set it before Python starts: in the shell, or with `lightning-hpu run`."
 )
-ADDED_ATTRIBUTES = ("checked_parameters", "change_device_placement")  # to modules and parameters, in lazy mode
+CHECKED_PARAMETERS = "checked_parameters"
+ADDED_ATTRIBUTES = (CHECKED_PARAMETERS, "change_device_placement")  # to modules and parameters, in lazy mode
 
 _PACKAGE = "habana_frameworks.torch"
 _lists_at_load: dict[str, str | None] = {}

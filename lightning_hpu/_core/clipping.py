@@ -53,6 +53,16 @@ def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
         torch_internals.foreach_clamp_max_(gradients, limit)
 
 
+def require_finite(norm: Tensor) -> Tensor:
+    """This makes the host wait for the card."""
+    if not norm.isfinite():
+        raise RuntimeError(
+            "The total norm of the gradients is non-finite, so they cannot be clipped. To go on all the same, as loss"
+            " scaling needs, pass `error_if_nonfinite=False`."
+        )
+    return norm
+
+
 def scale_for(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 

@@ -3,6 +3,7 @@
 The card has foreach kernels, but PyTorch does not list it as a device that does, and so loops over the parameters.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,14 +19,15 @@ def suits(optimizer: Optimizer) -> bool:
     return kernels.are_installed() and all(group.get("foreach") is not False and _is_uniform(group) for group in groups)
 
 
-def step_with(optimizer: Optimizer, model: nn.Module) -> list[RemovableHandle]:
+def step_with(optimizer: Optimizer, models: Iterable[nn.Module]) -> list[RemovableHandle]:
     """Set `foreach` for the time of each step, so that checkpoints hold the user's own settings."""
     is_stock = type(optimizer).__module__.startswith("torch.optim.")
     # Adafactor is chosen to save memory, and PyTorch too leaves it to the user.
     if not (kernels.are_installed() and is_stock and "foreach" in optimizer.defaults) or type(optimizer) is Adafactor:
         return []
     # In lazy mode a parameter from before the move only stands for the model's, which these kernels cannot follow.
-    if not {p for group in optimizer.param_groups for p in group["params"]} <= set(model.parameters()):
+    current = {parameter for model in models for parameter in model.parameters()}
+    if not all(parameter in current for group in optimizer.param_groups for parameter in group["params"]):
         return []
     chosen: list[dict[str, Any]] = []
 

@@ -3,16 +3,23 @@
 In lazy mode a move makes new Parameter objects, which have neither the ties nor the hooks of the old ones.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_hpu._core import bridge, torch_internals
 
 _Slot = tuple[nn.Module, str]
+
+_successors = WeakIdKeyDictionary()  # of each replaced parameter that someone still holds
 
 
 def move(module: nn.Module, device: torch.device) -> None:
@@ -50,6 +57,41 @@ def convert_parameters(
             _put(parameter, slots, attached)
         if then is not None:
             then(parameter)
+
+
+@contextmanager
+def replacing(module: nn.Module) -> Iterator[None]:
+    """Notes which of the module's parameters are replaced meanwhile, for `update_optimizer`."""
+    before = _parameters(module)
+    yield
+    for old, slots in before:
+        owner, name = slots[0]
+        new = torch_internals.own_parameters(owner)[name]
+        if new is not old:
+            _successors[old] = new
+
+
+def update_optimizer(optimizer: Optimizer) -> None:
+    """Give an optimizer that was made before a move, or before sharding, the parameters that the model has now."""
+    saved = optimizer.state_dict()
+    for group in optimizer.param_groups:
+        group["params"][:] = [_successors.get(parameter, parameter) for parameter in group["params"]]
+    if optimizer.state:  # loading moves it to the parameters' device
+        optimizer.load_state_dict(saved)
+
+
+@cache
+def refuse_steps_on_replaced() -> None:
+    """From now on. Parameters from before sharding get no gradients, so stepping them would train nothing."""
+
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        if _successors and any(p in _successors for group in optimizer.param_groups for p in group["params"]):
+            raise MisconfigurationException(
+                "This optimizer holds the parameters that the model had before it was sharded. Pass it to"
+                " `fabric.setup` or `fabric.setup_optimizers`, or make it after `fabric.setup_module`."
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def require_initialized(module: nn.Module) -> None:

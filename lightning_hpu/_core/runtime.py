@@ -5,6 +5,7 @@ from abc import ABC
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -29,6 +30,7 @@ class Runtime:
         self._reset()
 
     def _reset(self) -> None:
+        self._models: WeakSet[nn.Module] = WeakSet()
         self._graphs: GraphCache | CompiledRegions | None = None
         self._clipper = clipping.FusedClipper()
         self._attached = ExitStack()
@@ -77,7 +79,8 @@ class Runtime:
     def move_to_card(self, model: nn.Module) -> None:
         if bridge.is_lazy():
             parameters.require_initialized(model)
-            parameters.move(model, cards.CARD)
+            with parameters.replacing(model):
+                parameters.move(model, cards.CARD)
         else:
             model.to(cards.CARD)
 
@@ -88,26 +91,28 @@ class Runtime:
 
     # The switches
 
-    def apply(self, model: nn.Module, optimizers: Sequence[Optimizer] = ()) -> None:
-        """Apply the switches to a model that is on the card. Call it again for optimizers that are made later."""
+    def apply(self, model: nn.Module | None = None, optimizers: Sequence[Optimizer] = ()) -> None:
+        """Apply the switches to a model that is on the card, and to optimizers, which may also come later."""
         switches = self.config
         kernels.configure(kernels.Settings(switches.use_fused_attention, switches.autocast_policy == "safe"))
 
-        if self._graphs is not None:
-            self._graphs.add_model(model)
-        elif switches.torch_compile:
-            self._graphs = CompiledRegions(model)
-        elif switches.use_hpu_graphs:
-            self._graphs = GraphCache(
-                model,
-                training=switches.use_hpu_graphs != "inference",
-                inference=switches.use_hpu_graphs != "training",
-                limit=switches.max_hpu_graphs,
-            )
+        if model is not None and model not in self._models:
+            self._models.add(model)
+            if self._graphs is not None:
+                self._graphs.add_model(model)
+            elif switches.torch_compile:
+                self._graphs = CompiledRegions(model)
+            elif switches.use_hpu_graphs:
+                self._graphs = GraphCache(
+                    model,
+                    training=switches.use_hpu_graphs != "inference",
+                    inference=switches.use_hpu_graphs != "training",
+                    limit=switches.max_hpu_graphs,
+                )
 
         for optimizer in optimizers:
             self.fuse(optimizer)
-            for hook in foreach.step_with(optimizer, model):
+            for hook in foreach.step_with(optimizer, self._models):
                 self._attached.enter_context(hook)
         bridge.mark_step()
 

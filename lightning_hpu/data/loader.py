@@ -71,6 +71,7 @@ class StaticLoader:
         self._given = 0  # batches of this epoch
         self._is_exhausted = False
         self._resume_at = 0
+        self._is_read_ahead = self._is_stream  # by the Trainer, which does so to a loader without a length
 
     @property
     def sampler(self) -> "StaticLoader":
@@ -103,9 +104,17 @@ class StaticLoader:
             yield batch
         self._is_exhausted = True
 
+    def next_epoch(self) -> Iterator[StaticBatch]:
+        """For a loop without a Trainer: each call gives a new epoch, or the rest of one whose position was loaded."""
+        self._is_read_ahead = False
+        if self._given > self._resume_at:  # the last epoch was broken off
+            self.set_epoch(self._epoch + 1)
+        yield from self
+        self.set_epoch(self._epoch + 1)
+        self._is_exhausted = False
+
     def state_dict(self) -> dict[str, int]:
-        # Lightning reads a loader without a length one batch ahead.
-        ahead = self._is_stream and self._given and not self._is_exhausted
+        ahead = self._is_read_ahead and self._given and not self._is_exhausted
         if self._is_stream and self._is_exhausted:
             return {"epoch": self._epoch + 1, "batches": 0, **self._layout()}
         return {"epoch": self._epoch, "batches": self._given - ahead, **self._layout()}

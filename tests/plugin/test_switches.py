@@ -107,7 +107,7 @@ def test_fused_adamw_keeps_the_users_groups_scheduler_and_late_parameters(lazy, 
 @pytest.mark.parametrize(
     ("make_optimizer", "message"),
     [
-        (SGD, r"returned \['SGD'\]"),
+        (SGD, r"are \['SGD'\]"),
         (lambda p: AdamW(p, amsgrad=True), "no amsgrad"),
         (lambda p: Adam(p, weight_decay=0.1), "coupled weight_decay"),
     ],

@@ -47,12 +47,9 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
         if p.dim() == 0 or isinstance(part, torch_internals.BatchNorm)
     }
     for unit in units:
-        _put_on_card(unit)
-        fully_shard(unit, ignored_params=whole, **options)
-    _put_on_card(root)
+        _shard_unit(unit, whole, options)
     owners = [part for part in module.modules() if _own(part)]
-    options["reshard_after_forward"] = False
-    fully_shard(root, ignored_params=whole, **options)
+    _shard_unit(root, whole, options | {"reshard_after_forward": False})
 
     for part in root.modules():
         if isinstance(part, FSDPModule):
@@ -68,6 +65,14 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
         root(lambda: None)  # FSDP takes the first unit that runs for the outermost
     root.reshard()
     return root
+
+
+def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, Any]) -> None:
+    _put_on_card(unit)
+    originals = {parameter for part in unit.modules() for parameter in _own(part)} - whole
+    fully_shard(unit, ignored_params=whole, **options)
+    for parameter in originals:  # an optimizer that was made earlier would keep them all on the card
+        parameter.data = parameter.new_empty(0)
 
 
 def matching(module: nn.Module, policy: Policy | type[nn.Module]) -> list[nn.Module]:

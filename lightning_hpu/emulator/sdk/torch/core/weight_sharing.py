@@ -84,7 +84,7 @@ def _to(stock: Any, root: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _getattr(stock: Any, module: nn.Module, name: str) -> Any:
     value = stock(module, name)
-    checked = vars(module).get("checked_parameters")
+    checked = getattr(module, "checked_parameters", None)  # as in the bridge, this may enter `__getattr__` again
     if type(value) is nn.Parameter and name not in (checked or ()):
         _wrap(value)
     if checked is None:

@@ -1,0 +1,23 @@
+from typing import Any
+
+from torch import nn
+from typing_extensions import override
+
+from lightning_hpu._core import precision as formats
+
+from .precision import HPUPrecision
+
+
+class HPUFSDPPrecision(HPUPrecision):
+    """`32-true`, `bf16-true`, or `bf16-mixed`: float32 shards and gradients, gathered and computed in bfloat16."""
+
+    def __init__(
+        self, precision: str | int = "32-true", device: str = "hpu", recipe: Any = None, replace_layers: bool = False
+    ) -> None:
+        super().__init__(precision, device)
+        formats.check_for_fsdp(self.precision, recipe, replace_layers)
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        """The strategy converts it, once, before sharding."""
+        return module

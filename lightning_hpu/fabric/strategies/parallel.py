@@ -1,0 +1,8 @@
+from .ddp import HPUDDPStrategy
+
+
+class HPUParallelStrategy(HPUDDPStrategy):
+    """The older name of `HPUDDPStrategy`."""
+
+    strategy_name = "hpu_parallel"
+    variants = {}  # noqa: RUF012

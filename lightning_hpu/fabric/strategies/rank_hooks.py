@@ -1,0 +1,36 @@
+"""Forwards the hooks of processes to the core: supervised ranks, HCCL, and exact reductions."""
+
+from collections.abc import Callable
+from typing import Any
+
+from typing_extensions import override
+
+from lightning_hpu._core.distributed import collectives
+
+from .._lightning import DDPStrategy, SupervisingLauncher, TrainerRankHooks, join_process_group
+
+
+class RankHooks(DDPStrategy):
+    """It goes between `CardHooks` and Fabric's strategy in the list of bases."""
+
+    # These are the same as under the Trainer.
+    barrier = TrainerRankHooks.barrier
+    all_reduce = TrainerRankHooks.reduce
+
+    @override
+    def _configure_launcher(self) -> None:
+        self._launcher = _Launcher.for_strategy(self, self._start_method)
+
+    @override
+    def _setup_distributed(self) -> None:
+        self._set_world_ranks()
+        self._process_group_backend = self._process_group_backend or collectives.BACKEND
+        join_process_group(self.cluster_environment, self._process_group_backend, self._timeout)
+
+
+class _Launcher(SupervisingLauncher):
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Every argument is the user's, also one that is called `trainer`."""
+        with self.running_ranks():
+            return function(*args, **kwargs)
