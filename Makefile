@@ -2,7 +2,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 PY := .venv/bin/python
 HAS_BRIDGE = $(PY) -c 'import importlib.util as u; raise SystemExit(not u.find_spec("habana_frameworks"))'
 
-.PHONY: setup demo test test-oldest lint bench
+.PHONY: setup demo test test-slow test-all test-oldest lint bench
 
 setup: .venv/.ready
 
@@ -15,14 +15,19 @@ demo: setup
 	$(PY) -m lightning_hpu_recipes.bert fit --preset demo $(ARGS)
 
 test: setup
-	$(PY) -m pytest -n 2
+	$(PY) -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PY) -m pytest -n 2 -m slow $(ARGS)
+
+test-all: test test-slow
 
 .venv-oldest/.ready: setup.cfg scripts/setup-oldest.sh
 	sh scripts/setup-oldest.sh
 	touch $@
 
 test-oldest: .venv-oldest/.ready
-	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" python -m pytest -n 2 $(ARGS)
+	PATH="$(CURDIR)/.venv-oldest/bin:$$PATH" python -m pytest -n 2 -m "not slow" $(ARGS)
 
 lint: setup
 	$(PY) -m ruff check .

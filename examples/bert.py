@@ -1,6 +1,6 @@
 """Masked language modelling on an unmodified BERT: `python bert.py corpus.txt`, with one passage per line.
 
-Without a card: `lightning-hpu run --emulate 1 bert.py corpus.txt --model google/bert_uncased_L-2_H-128_A-2`.
+Without a card: `lightning-hpu run --emulate 1 bert.py corpus.txt`.
 """
 
 import argparse

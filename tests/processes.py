@@ -49,11 +49,15 @@ def _fork_ranks(function, folder, ranks, cards, lazy, env):
                 os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, WORLD_SIZE=str(ranks))
                 os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank))
             for name, value in (env(rank) if callable(env) else env or {}).items():
-                os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+                if value is None:
+                    os.environ.pop(name, None)
+                else:
+                    os.environ[name] = value
             # DeepSpeed chooses its device when it is imported, and the parent has no card.
             for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
                 del sys.modules[module]
-            lightning_hpu.emulate(cards or ranks) if cards != 0 else None
+            if cards != 0:
+                lightning_hpu.emulate(cards or ranks)
             from lightning.pytorch.utilities import rank_zero_only
 
             rank_zero_only.rank = rank

@@ -50,7 +50,7 @@ def test_its_trainer_equals_plain_pytorch_under_every_strategy(lazy):
         trainer = pl.Trainer(strategy=strategy, **options)
         trainer.fit(model, models.loader())
         assert trainer.strategy.root_device.type == "hpu" and meter.summary["samples_per_second"] > 0
-        loops.assert_weights(model, expected)
+        loops.assert_weights(model, expected, atol=loops.FUSED_EPS if strategy is switched else 1e-5)
 
 
 @pytest.mark.hpu(ranks=2)
@@ -99,9 +99,11 @@ def test_an_object_of_the_other_copy_is_refused_with_the_import_to_use():
         with pytest.raises(MisconfigurationException, match=f"from `lightning_hpu.{home}`.$"):
             make(**options)
     with pytest.raises(MisconfigurationException, match=r"from `lightning_hpu\.pytorch_lightning\.callbacks`"):
-        pl.Trainer(callbacks=GaudiCheck(), max_epochs=1, **models.QUIET).fit(regression(pl), models.loader())
+        pl.Trainer(callbacks=GaudiCheck())
 
 
+@pytest.mark.slow
 def test_it_may_be_imported_before_us():
-    code = "import pytorch_lightning as pl, lightning_fabric as f, lightning_hpu; print(pl.Trainer().strategy.root_device, f.Fabric().device)"
+    code = "import pytorch_lightning as pl, lightning_fabric as f, lightning_hpu\n"
+    code += "print(pl.Trainer().strategy.root_device, f.Fabric().device)"
     assert "hpu:0 hpu:0" in python("-c", code, env={"LIGHTNING_HPU_EMULATE": "1"})

@@ -39,7 +39,7 @@ def hccl_collectives() -> None:
     dist.all_gather(gathered, card([2**24 + rank]))
     dist.reduce_scatter_tensor(share, card([1.0, 10.0]))
     dist.broadcast_object_list(objects, 1)
-    expect([x.item() for x in (total, first, *gathered, share)], [3, 5, 2**24, 2**24 + 1, [2, 20][rank]])
+    expect([x.item() for x in (total, first, *gathered, share)], [3, 5, 2**24, 2**24 + 1, 20 if rank else 2])
     expect(objects, [{"from": 1}])
 
 

@@ -86,5 +86,5 @@ def _claim(module: int) -> socket.socket | None:
 
 
 def _node() -> str:
-    """Each node of a job has cards of its own, also when the nodes are rehearsed on one machine."""
+    """Each node of a job has cards of its own, also when the nodes all run on one machine."""
     return next((os.environ[name] for name in ("NODE_RANK", "GROUP_RANK", "SLURM_NODEID") if name in os.environ), "0")

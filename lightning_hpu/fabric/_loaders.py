@@ -72,5 +72,5 @@ def install() -> None:
             return fabric.strategy.batch_to_device(obj)
         return stock_to_device(fabric, obj)
 
-    Fabric.setup_dataloaders = setup_dataloaders  # type: ignore[method-assign]
-    Fabric.to_device = to_device  # type: ignore[method-assign]
+    Fabric.setup_dataloaders = setup_dataloaders  # type: ignore[method-assign, assignment]
+    Fabric.to_device = to_device  # type: ignore[method-assign, assignment]

@@ -3,14 +3,15 @@
 import signal
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 from torch import Tensor
 
+from lightning_hpu._core.connector import refuse_other_adapters
 from lightning_hpu._core.precision import without_autocast
 
-from ._lightning import LightningModule, SIGTERMException, Trainer, pl
+from ._lightning import PACKAGE, CallbackConnector, LightningModule, SIGTERMException, Trainer, pl
 
 _STEPS_WITHOUT_LOGGING = 50
 
@@ -116,6 +117,18 @@ def agreeing_on_sigterm_at_logging_steps(trainer: Any) -> Iterator[None]:
 
 
 # Changing Lightning
+
+
+def refuse_callbacks_of_the_other_copy() -> None:
+    """As the Trainer is built, which would otherwise fail on them with "Expected a parent"."""
+    stock = CallbackConnector.on_trainer_init
+
+    @wraps(stock)
+    def on_trainer_init(connector: Any, callbacks: Any, *args: Any, **kwargs: Any) -> None:
+        refuse_other_adapters(callbacks if isinstance(callbacks, list | tuple) else [callbacks], PACKAGE)
+        stock(connector, callbacks, *args, **kwargs)
+
+    CallbackConnector.on_trainer_init = on_trainer_init
 
 
 def repair_default_map_location() -> None:

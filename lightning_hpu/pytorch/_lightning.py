@@ -59,6 +59,7 @@ reset_seed = fabric.utilities.seed.reset_seed
 # Lightning's private names
 
 AcceleratorConnector = _module(pl, "trainer.connectors.accelerator_connector")._AcceleratorConnector
+CallbackConnector = _module(pl, "trainer.connectors.callback_connector")._CallbackConnector
 DataConnector = _module(pl, "trainer.connectors.data_connector")._DataConnector
 DeviceDtypeModuleMixin = fabric.utilities.device_dtype_mixin._DeviceDtypeModuleMixin
 ForwardRedirection = pl.strategies.strategy._ForwardRedirection

@@ -27,4 +27,5 @@ def register() -> None:
         plugin_flag="_precision_plugin_flag",
     )
     connector.install(adapter)
+    _internals.refuse_callbacks_of_the_other_copy()
     bridge.when_loaded(_internals.repair_default_map_location)

@@ -1,2 +1,2 @@
 class RecipeError(ValueError):
-    """Something that the user can mend. The command line shows the message alone, without a traceback."""
+    """Something that the user can correct. The command line shows the message alone, without a traceback."""

@@ -111,7 +111,8 @@ class LLMModule(RecipeModule):
     @override
     def export(self, folder: Path) -> None:
         if not self.lora_rank:
-            return super().export(folder)
+            super().export(folder)
+            return
         state = full_state_dict(self.trainer, self.model)
         if self.trainer.is_global_zero:
             lora.save(self.model, state, folder)

@@ -154,7 +154,7 @@ def _open_digit(reference: str) -> Image.Image:
 
 
 def checked(source: ImageSource, layout: Layout, notes: Counter[str]) -> Iterator[dict[str, str]]:
-    """The source's rows, each image decoded once. Faults are named together, so that one pass mends them all."""
+    """The source's rows, each image decoded once. Faults are named together, so that one pass can correct them all."""
     broken: list[str] = []
     uncaptioned, is_empty = [], True
     with ThreadPoolExecutor() as pool:

@@ -11,6 +11,8 @@ from torch.nn import functional as F
 
 from tests.models import batches, loader, mlp
 
+FUSED_EPS = 1e-4  # the tolerance for fused AdamW, which adds its `eps` before the bias correction
+
 
 def fabric(strategy="auto", **options):
     devices = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))

@@ -135,7 +135,8 @@ def test_the_example_starts_its_own_ranks_and_learns():
 def test_fabric_run():
     command = [Path(sys.executable).with_name("fabric"), "run", "--devices=2", f"--main-port={free_port()}"]
     Path("train.py").write_text(
-        "import lightning as L, lightning_hpu\nfabric = L.Fabric()\nfabric.print(fabric.device, fabric.all_gather(fabric.global_rank).tolist())"
+        "import lightning as L, lightning_hpu\nfabric = L.Fabric()\n"
+        "fabric.print(fabric.device, fabric.all_gather(fabric.global_rank).tolist())"
     )
     assert "hpu:0 [0, 1]" in finish(start(*command, "train.py", env={"LIGHTNING_HPU_EMULATE": "2"}))
 
@@ -143,7 +144,8 @@ def test_fabric_run():
 @pytest.mark.slow
 def test_a_rank_that_fails_after_launch_ends_the_job():
     Path("train.py").write_text(
-        "import lightning as L, lightning_hpu\nfabric = L.Fabric()\nfabric.launch()\n1 / (1 - fabric.global_rank)\nfabric.barrier()"
+        "import lightning as L, lightning_hpu\nfabric = L.Fabric()\nfabric.launch()\n"
+        "1 / (1 - fabric.global_rank)\nfabric.barrier()"
     )
     output = python("train.py", env={"LIGHTNING_HPU_EMULATE": "2"}, expect_failure=True)
     assert "ZeroDivisionError" in output and "so the job ends" in output

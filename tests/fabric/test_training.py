@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from lightning_hpu import emulator
 from lightning_hpu.fabric import GaudiConfig, HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy, SingleHPUStrategy
-from tests.fabric.loops import assert_weights, fabric, model_and_optimizer, reference, tied, train, weights
+from tests.fabric.loops import FUSED_EPS, assert_weights, fabric, model_and_optimizer, reference, tied, train, weights
 from tests.models import batches, mlp, rank
 
 CLIPPINGS = [
@@ -25,14 +25,14 @@ def parallel_strategies(lazy):
     return [HPUDDPStrategy, HPUFastDDPStrategy, *([] if lazy else [HPUFSDPStrategy])]
 
 
-def check_against_plain_pytorch(strategy, ranks, make_net=mlp, accumulate=1, **clipping):
+def check_against_plain_pytorch(strategy, ranks, make_net=mlp, accumulate=1, atol=1e-5, **clipping):
     run = fabric(strategy)
     # Each rank starts from other weights, and must take those of rank 0.
     model, optimizer = run.setup(*model_and_optimizer(make_net, seed=rank()))
     norms = train(run, model, optimizer, accumulate=accumulate, **clipping)
     expected, expected_norms = reference(ranks, make_net, accumulate, **clipping)
     assert {parameter.device.type for parameter in model.parameters()} == {"hpu"}
-    assert_weights(model, expected)
+    assert_weights(model, expected, atol)
     assert norms == pytest.approx(expected_norms, rel=1e-4)
 
 
@@ -56,7 +56,9 @@ def test_every_switch_keeps_the_result(lazy):
     common = {"pipelining_fwd_bwd": True, "non_blocking_data_copy": True, **graphs}
     for strategy in parallel_strategies(lazy):
         fused = {} if strategy is HPUFSDPStrategy else {"use_fused_adam": True, "use_fused_clip_norm": True}
-        check_against_plain_pytorch(strategy(gaudi_config=GaudiConfig(**common, **fused)), 2, max_norm=0.1)
+        check_against_plain_pytorch(
+            strategy(gaudi_config=GaudiConfig(**common, **fused)), 2, atol=FUSED_EPS if fused else 1e-5, max_norm=0.1
+        )
 
 
 @pytest.mark.hpu

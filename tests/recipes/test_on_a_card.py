@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import lightning_hpu_recipes.stable_diffusion.cli  # noqa: F401  so that each process need not import it
-from tests.diagnostics.test_recipes_are_clean import RECIPES
+from tests.check.test_recipes_are_clean import RECIPES
 from tests.processes import BARE, fork_ranks
 
 

@@ -22,13 +22,15 @@ MODEL_OPTIONS = {"bert": {}, "t5": {"max_new_tokens": 6}}
 DATA_OPTIONS = {"bert": {"max_length": 24}, "t5": {"prefix": "w0 "}}
 
 
-def make_model(recipe, dropout=0.0):
+def make_model(recipe, dropout=0.0, positions=32):
     torch.manual_seed(0)
     if recipe == "bert":
         tokenizer = from_vocabulary(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])
         sizes = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
         drops = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
-        model = BertForMaskedLM(BertConfig(vocab_size=len(tokenizer), max_position_embeddings=32, **sizes, **drops))
+        model = BertForMaskedLM(
+            BertConfig(vocab_size=len(tokenizer), max_position_embeddings=positions, **sizes, **drops)
+        )
     else:
         words = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "</s>", "<unk>", *WORDS])}, "<unk>"))
         words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

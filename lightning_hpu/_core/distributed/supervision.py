@@ -140,7 +140,8 @@ class _Watcher(threading.Thread):
             left = self.count(_LEFT)
             if self._has_left:
                 if left in (None, self.size):
-                    return self._await_last_barrier()
+                    self._await_last_barrier()
+                    return
                 continue
             earlier, call = call, None if left == 0 else _main_threads_collective()
             if call is None or call is not earlier:

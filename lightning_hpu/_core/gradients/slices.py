@@ -66,7 +66,8 @@ class Slices:
 
     def finish(self) -> None:
         if len(self._slices) == 1:
-            return self._receive(*self._send(self._slices[0], async_op=False))
+            self._receive(*self._send(self._slices[0], async_op=False))
+            return
         self.start(self._ends[-1])
         while self._under_way:
             self._receive(*self._under_way.pop(0))

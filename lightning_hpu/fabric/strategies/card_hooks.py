@@ -56,7 +56,7 @@ class CardHooks(Strategy):
         self.runtime.move_to_card(module)
 
     @override
-    def setup_module(self, module: nn.Module) -> nn.Module:
+    def setup_module(self, module: nn.Module) -> Any:
         self.check_switches()  # again: they may have changed since Fabric was built
         self.runtime.check_precision(self.precision.precision)
         wrapped = self.wrap(module)

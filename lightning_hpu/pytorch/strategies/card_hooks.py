@@ -82,7 +82,7 @@ class CardHooks(Strategy):
     @override
     def setup(self, trainer: Trainer) -> None:
         model, profiler = trainer.lightning_module, getattr(trainer, "profiler", None)
-        connector.refuse_other_adapters([profiler, *getattr(trainer, "callbacks", ())], PACKAGE)
+        connector.refuse_other_adapters([profiler], PACKAGE)
         self.runtime.check_precision(self.precision_plugin.precision)
         if isinstance(self.precision_plugin, HPUPrecisionPlugin):
             self.precision_plugin.bind(self.runtime)

@@ -154,7 +154,8 @@ class TextDataModule(LightningDataModule):
             self._samples[split] = self.samples("validation")
             rank_zero_info("No `--data.test_file` is given, so the test runs on the validation data.")
         elif split == "validation":
-            self.samples("train") if self.hold_out and self.source("train") else None
+            if self.hold_out and self.source("train"):
+                self.samples("train")
         else:
             raise RecipeError(f"There is no {split} data. Give `--data.{split}_file`.")
         return self._samples.get(split)
@@ -196,7 +197,8 @@ class TextDataModule(LightningDataModule):
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
         if backend is not None:  # the settings of the last call linger in it
-            backend.no_truncation(), backend.no_padding()
+            backend.no_truncation()
+            backend.no_padding()
         rules = backend.to_str() if backend is not None else str(sorted(tokenizer.get_vocab().items()))
         own = {name: value for name, value in self.hparams.items() if name not in _SHARED_ARGUMENTS}
         return hashlib.sha256(rules.encode()).hexdigest(), tokenizer.special_tokens_map, tokenizer.chat_template, own

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers.models.bert.modeling_bert  # noqa: F401  so that each fork need not import it
+import transformers.models.bert.modeling_bert  # so that each fork need not import it
 from torch.nn.utils import parameters_to_vector
 
 import lightning_hpu_recipes.common.cli  # noqa: F401
 from tests.processes import ROOT, fork_ranks
+from tests.recipes import tiny
 
 EXAMPLES = ROOT / "examples"
 TINY_BERT = (
@@ -60,3 +61,19 @@ def test_the_subclassed_recipe_trains_with_its_own_loss():
     assert fit(example, "off", "--model.z_loss=0") == pytest.approx(stock, abs=1e-6)
     assert fit(example, "on", "--model.z_loss=10") != pytest.approx(stock, abs=1e-4)
     assert torch.load(next(Path("on").rglob("*.ckpt")))["hyper_parameters"]["z_loss"] == 10
+
+
+@pytest.mark.hpu
+def test_the_bert_example_learns(lazy):
+    tiny.make_model("bert", positions=128)
+    Path("text.txt").write_text("w1 w2 w3 w4 w5 w6 w7 w8\n" * 64)
+    run(EXAMPLES / "bert.py", "text.txt", "--model=tiny", "--epochs=4", "--learning-rate=0.02")
+
+    def chance_of_a_seen_word(folder):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = transformers.AutoModelForMaskedLM.from_pretrained(folder)
+        chances = model(**tokenizer("w1 w2 [MASK] w4", return_tensors="pt")).logits[0, 3].softmax(0)
+        return chances[tokenizer.convert_tokens_to_ids([f"w{number}" for number in range(1, 9)])].sum()
+
+    assert chance_of_a_seen_word("tiny") < 0.25 and chance_of_a_seen_word("bert-tuned") > 0.9
+    assert len((EXAMPLES / "bert.py").read_text().splitlines()) < 80

@@ -14,7 +14,7 @@ from lightning_hpu import GaudiConfig, SingleHPUStrategy, _command
 from lightning_hpu._core import bridge
 from lightning_hpu.callbacks import GaudiCheck
 from lightning_hpu.emulator import counts
-from tests.diagnostics import scripts
+from tests.check import scripts
 from tests.models import Regression, assert_same_weights, batches, loader, train_in_plain_pytorch, trainer
 from tests.processes import finish, start
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import batches, loader, train_in_plain_pytorch
 from tests.processes import fork_ranks
-from tests.sharding.models import Model, Net, assert_weights, run, sgd
+from tests.pytorch.sharding.models import Model, Net, assert_weights, run, sgd
 
 STRATEGIES = {
     "zero 1": lambda: HPUDeepSpeedStrategy(stage=1),

@@ -14,7 +14,7 @@ from lightning_hpu import GaudiConfig, HPUPrecisionPlugin
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import Regression, batches, loader, rank, trainer
 from tests.processes import fork_ranks
-from tests.sharding.models import Model, run
+from tests.pytorch.sharding.models import Model, run
 
 
 def refused(text):

@@ -1,4 +1,4 @@
-"""The table of docs/sharding.md: `pytest -s tests/sharding/test_memory.py` prints it."""
+"""The table of docs/sharding.md: `pytest -s tests/pytorch/sharding/test_memory.py` prints it."""
 
 import gc
 
@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 from lightning_hpu import emulator
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import batches, loader, rank
-from tests.sharding.models import Model, Net, run
+from tests.pytorch.sharding.models import Model, Net, run
 
 HOST = {"device": "cpu"}
 

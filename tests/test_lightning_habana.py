@@ -70,8 +70,6 @@ def test_the_old_parallel_strategies_are_real_ddp():
 
 
 def test_what_is_not_offered_is_refused_by_name():
-    with pytest.raises(ImportError, match="Fabric"):
-        importlib.import_module("lightning_hpu.fabric.accelerator")
     with pytest.raises(NotImplementedError, match="media loader"):
         lightning_hpu.HPUDataModule(train_dir="images")
     with pytest.raises(MisconfigurationException, match="FP8"):

@@ -6,7 +6,7 @@ from torch import nn
 from lightning_hpu import GaudiConfig
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import batches, loader, rank, train_in_plain_pytorch
-from tests.sharding.models import Block, Model, assert_weights, run, sgd
+from tests.pytorch.sharding.models import Block, Model, assert_weights, run, sgd
 
 ZERO = [f"hpu_deepspeed_stage_{stage}" for stage in ("1", "2", "2_offload", "3", "3_offload")]
 
