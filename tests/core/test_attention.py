@@ -166,6 +166,7 @@ def test_the_switch_turns_it_off_for_the_time_of_a_run():
 
 
 @pytest.mark.hpu(cards=0)
+@pytest.mark.slow
 def test_a_layer_at_2048_tokens_peaks_at_under_a_fifth_of_the_plain_paths_memory():
     """What the step itself allocates: inputs, activations and gradients."""
 

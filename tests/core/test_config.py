@@ -106,6 +106,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_run_gives_its_settings_to_every_rank_of_a_script_without_the_plugin():
     Path("my project").mkdir()
     Path("my project/train.py").write_text(SCRIPT)

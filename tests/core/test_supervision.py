@@ -12,6 +12,8 @@ from tests.processes import finish, free_port, python, start
 JOB = Path(__file__).with_name("failing_job.py")
 TWO_CARDS = {"LIGHTNING_HPU_EMULATE": "2"}
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_rank_that_raises_alone_ends_all_nodes_despite_the_exception_checkpoint(failing):

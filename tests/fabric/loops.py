@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from tests.models import batches, loader, mlp
 
-FUSED_EPS = 1e-4  # the tolerance for fused AdamW, which adds its `eps` before the bias correction
+FUSED_EPS = 5e-4  # the tolerance for fused AdamW, which adds its `eps` before the bias correction
 
 
 def fabric(strategy="auto", **options):

@@ -24,6 +24,7 @@ def results(ranks=2):
     return written
 
 
+@pytest.mark.slow
 def test_lightnings_launcher_gives_each_rank_its_card_despite_an_inherited_one():
     env = {"LIGHTNING_HPU_EMULATE": "8", "HABANA_VISIBLE_MODULES": "2,5", "HLS_MODULE_ID": "5", "PT_HPU_LAZY_MODE": "1"}
     python(JOB, 2, 1, env=env)
@@ -31,6 +32,7 @@ def test_lightnings_launcher_gives_each_rank_its_card_despite_an_inherited_one()
     assert results()[0]["port"] != "12345"  # the bridge's default, which a second job would collide with
 
 
+@pytest.mark.slow
 def test_torchrun():
     rendezvous = ("--master-addr=127.0.0.1", f"--master-port={free_port()}")
     python("-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, JOB, 2, 1, env=TWO_CARDS)
@@ -38,6 +40,7 @@ def test_torchrun():
 
 
 @pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI's mpirun")
+@pytest.mark.slow
 def test_mpirun():
     options = ("--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "oob_tcp_if_include", "lo")
     env = TWO_CARDS | {"MASTER_PORT": free_port(), "PT_HPU_LAZY_MODE": "1"}
@@ -45,6 +48,7 @@ def test_mpirun():
     assert [result["module"] for result in results()] == ["0", "1"]
 
 
+@pytest.mark.slow
 def test_two_slurm_nodes_meet_where_slurm_says():
     port = free_port()
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_JOB_NAME": "job", "SLURM_NODELIST": "127.0.0.1"}
@@ -55,6 +59,7 @@ def test_two_slurm_nodes_meet_where_slurm_says():
     assert results()[0]["port"] == str(15000 + int(port[-4:]))
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_cards_over_loopback():
     meeting = TWO_CARDS | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "PT_HPU_LAZY_MODE": "1"}
     nodes = [start(sys.executable, JOB, 2, 2, env=meeting | {"NODE_RANK": node}) for node in "01"]
@@ -71,6 +76,7 @@ def test_two_nodes_of_two_cards_over_loopback():
         ("kill0", []),
     ],
 )
+@pytest.mark.slow
 def test_when_a_rank_fails_the_job_ends_with_its_error(fault, messages):
     # The peer would sleep past the time limit, and `python` returns only when no process holds the pipe.
     output = python(JOB, 2, 1, fault, env=TWO_CARDS, expect_failure=True)

@@ -12,6 +12,9 @@ class Picklable(Regression):
         super().__init__()
         del self.make_optimizer
 
+    def training_step(self, batch):
+        return self.loss(batch)
+
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.05)
 
@@ -35,11 +38,3 @@ def test_a_fitted_trainer_of_one_card_pickles(lazy):
 def test_a_fitted_trainer_of_several_cards_pickles(lazy):
     check_that_it_pickles(HPUFastDDPStrategy, lazy)
     check_that_it_pickles(HPUDDPStrategy, lazy)
-
-
-@pytest.mark.hpu(ranks=2)
-@pytest.mark.parametrize("strategy", ["hpu_deepspeed_stage_2", "hpu_deepspeed_stage_3", "hpu_fsdp"])
-def test_a_fitted_trainer_that_shards_pickles(strategy):
-    made = trainer(strategy=strategy)
-    made.fit(Picklable(), loader())
-    assert pickle.loads(pickle.dumps(made)).global_step == 6

@@ -119,6 +119,7 @@ def test_a_busy_card_gets_a_plain_message_and_no_substitute(monkeypatch):
 
 
 @pytest.mark.hpu
+@pytest.mark.slow
 def test_a_card_that_is_about_to_come_free_is_waited_for():
     holding = "import time, torch, lightning_hpu; torch.hpu.init(); print('held', flush=True); time.sleep(1)"
     earlier_run = start(sys.executable, "-c", holding)

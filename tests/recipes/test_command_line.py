@@ -36,6 +36,7 @@ def bert():
     tiny.make_data("bert", 12)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_on_two_cards_without_a_network():
     Path("gaudi_config.json").write_text('{"use_hpu_graphs": true, "use_fused_adam": true}')
     settings = "--emulate", "2", "--lazy", "--gaudi-config", "gaudi_config.json"

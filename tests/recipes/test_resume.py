@@ -81,6 +81,7 @@ def test_sigterm_to_one_rank_stops_both_on_the_cpu_too():
     assert_same_run("parts")
 
 
+@pytest.mark.slow
 def test_kill_9_loses_nothing_but_time():
     tiny.make_model("bert", dropout=0.2)
     tiny.make_data("bert", 30)

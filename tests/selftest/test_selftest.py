@@ -29,6 +29,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize("mode", cases.BOTH)
+@pytest.mark.slow
 def test_every_case_passes_on_the_emulator(mode, monkeypatch):
     # An earlier test's `save_pretrained` may have imported DeepSpeed here, where it chose the CPU.
     for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
@@ -51,6 +52,7 @@ def test_a_wrong_result_fails(monkeypatch):
     assert (status, rows["strategy/hpu_fast_ddp"].startswith("FAILED | AssertionError: the result is off")) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_ends_one_case_only(monkeypatch):
     def crash():
         print("last words")

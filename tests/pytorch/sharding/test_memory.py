@@ -42,6 +42,7 @@ def measure(strategy):
 
 
 @pytest.mark.hpu(ranks=4)
+@pytest.mark.slow
 def test_sharding_lowers_the_peak_of_each_card():
     peaks, steps = {}, {}
     for name, strategy in {

@@ -135,12 +135,14 @@ def test_a_model_split_over_two_cards_gives_the_text_of_generate(kind, lazy):
     assert predictions("out") == expected
 
 
+@pytest.mark.slow
 def test_four_cpu_ranks_hold_two_split_copies():
     expected = prepare("bloom")
     fork_ranks(lambda: bool(tiny.run("predict", *FILE, "--model.tensor_parallel=2")), ranks=4, cards=0)
     assert predictions("out") == expected
 
 
+@pytest.mark.slow
 def test_smollm2_split_over_two_cards_gives_the_text_of_generate(lazy):
     model, tokenizer = (
         AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype="float32"),
@@ -158,6 +160,7 @@ def test_smollm2_split_over_two_cards_gives_the_text_of_generate(lazy):
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.slow
 def test_no_rank_holds_the_whole_model_on_its_card_or_in_host_memory(kind):
     sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 8, "intermediate_size": 2048}
     sizes = sizes if kind == "llama" else {"hidden_size": 576, "n_head": 8}

@@ -82,15 +82,16 @@ def _to(stock: Any, root: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _getattr(stock: Any, module: nn.Module, name: str) -> Any:
+def _getattr(stock: Any, module: Any, name: str) -> Any:
     value = stock(module, name)
-    checked = getattr(module, "checked_parameters", None)  # as in the bridge, this may enter `__getattr__` again
-    if type(value) is nn.Parameter and name not in (checked or ()):
+    try:
+        is_checked = name in module.checked_parameters  # as in the bridge, this may enter `__getattr__` again
+        module.checked_parameters.add(name)
+    except (AttributeError, RecursionError):
+        is_checked = False
+        module.checked_parameters = {"name"}  # sic: the first name is noted at its second reading
+    if type(value) is nn.Parameter and not is_checked:
         _wrap(value)
-    if checked is None:
-        vars(module)["checked_parameters"] = {"name"}  # sic: the first name is noted at its second reading
-    else:
-        checked.add(name)
     return value
 
 
