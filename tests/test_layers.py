@@ -19,6 +19,7 @@ LAYERS = [
 ]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
 FOR_PRIVATE_NAMES = {"torch_internals.py", "bridge.py", "connector.py", "_lightning.py", "_internals.py"}
+FOR_PRIVATE_NAMES |= {"_internals", "deepspeed_internals.py", "fsdp_internals.py"}
 # Python's own, which are documented in spite of the underscore.
 PUBLIC_IN_PYTHON = {"_asdict", "_make", "_exit", "_getframe", "_current_frames"}
 
@@ -117,7 +118,7 @@ def test_private_names_stay_in_the_files_named_for_them():
     """An object may use its own, and so may a class in the same file."""
     found = []
     for source in PLUGIN + RECIPES:
-        if source.path.name in FOR_PRIVATE_NAMES:
+        if {source.path.name, source.path.parent.name} & FOR_PRIVATE_NAMES:
             continue
         nodes = list(ast.walk(source.tree))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.patching import replace
 from lightning_hpu._core.torch_internals import tree_leaves, tree_map, tree_map_only
 from lightning_hpu.diagnostics.errors import is_device_mix
-from lightning_hpu.diagnostics.patching import replace
 from lightning_hpu.pytorch._lightning import DeviceDtypeModuleMixin
 
 AddFinding = Callable[[str, str], None]  # takes the kind of finding, and the message

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from lightning_hpu.diagnostics.patching import replace
+from lightning_hpu._core.patching import replace
 
 # Audit events: for each path that one changes, the positions of the path and of the folder that it is relative to.
 _CHANGES: dict[str, list[tuple[int, int | None]]] = {

@@ -18,8 +18,8 @@ from lightning_hpu._check.device_repair import DeviceRepair
 from lightning_hpu._check.file_undo import FileUndo
 from lightning_hpu._check.short_trainers import ShortTrainers
 from lightning_hpu._core import bridge
+from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics import errors
-from lightning_hpu.diagnostics.patching import replace
 from lightning_hpu.diagnostics.report import Finding, Report, in_units
 from lightning_hpu.diagnostics.source_lines import Locator, Place, is_installed
 from lightning_hpu.pytorch._lightning import DataConnector

@@ -11,7 +11,7 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from lightning.pytorch.strategies import StrategyRegistry
 from typing_extensions import override
 
-from lightning_hpu.diagnostics.patching import replace
+from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.report import Finding, Report
 from lightning_hpu.pytorch.accelerator import HPUAccelerator
 from lightning_hpu.pytorch.callbacks import GaudiCheck

@@ -46,6 +46,10 @@ def install(adapter: Adapter) -> None:
         _wrap(adapter, wrapper)
 
 
+def is_interactive() -> bool:
+    return bool(_IS_INTERACTIVE)
+
+
 def register(registry: Any, strategy: Any) -> None:
     """Under its own name, and under those of its `variants`."""
     for name, arguments in {strategy.strategy_name: {}, **getattr(strategy, "variants", {})}.items():
@@ -175,8 +179,13 @@ def _is_a(adapter: Adapter, strategy: Any, base: type) -> bool:
 
 def _require_hpu_strategy(adapter: Adapter, strategy: Any) -> None:
     if _class_of(adapter, strategy) and not _is_a(adapter, strategy, adapter.hpu_strategy):
-        names = sorted(name for name in adapter.registry if name.startswith("hpu_"))
+        names = sorted(name for name in adapter.registry if name.startswith("hpu_") and not _is_variant(name))
         raise MisconfigurationException(f"The strategy {_name(strategy)} cannot drive an HPU. Choose one of {names}.")
+
+
+def _is_variant(name: str) -> bool:
+    """These would crowd a message, and the one for NVMe is registered only to say why it is refused."""
+    return any(part in name for part in ("_nvme", "_find_unused", "_fork"))
 
 
 def _name(strategy: Any) -> str:

@@ -18,39 +18,56 @@ class LossScaler:
             "growth_interval": 2000,
             "_growth_tracker": 0,
         }
-        self._finite: dict[Optimizer, bool] = {}
+        self._applied = self.get_scale()  # to the present gradients; another optimizer's step may have changed it since
+        self._unscaled: set[Optimizer] = set()
+        self._overflowed: set[Optimizer] = set()
+        self._has_skipped = False
 
     def get_scale(self) -> float:
         return float(self._state["scale"])
 
     def scale(self, loss: Tensor) -> Tensor:
-        return loss.float() * self.get_scale()
+        self._applied = self.get_scale()
+        while self._unscaled:  # for clipping, and now more is added to them
+            for gradient in _gradients(self._unscaled.pop()):
+                gradient.detach().mul_(self._applied)
+        return loss.float() * self._applied
 
     @torch.no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
         """A second call before the step does nothing."""
-        if optimizer in self._finite:
+        if optimizer in self._unscaled:
             return
-        grads = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-        checks = [grad.div_(self.get_scale()).isfinite().all() for grad in grads]
+        self._unscaled.add(optimizer)
+        checks = [gradient.div_(self._applied).isfinite().all() for gradient in _gradients(optimizer)]
         # The one wait per step that float16 costs: the host must know whether to skip the step.
-        self._finite[optimizer] = not checks or bool(torch.stack(checks).all())
+        if checks and not torch.stack(checks).all():
+            self._overflowed.add(optimizer)
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
         self.unscale_(optimizer)
-        return optimizer.step(**kwargs) if self._finite[optimizer] else None
+        self._unscaled.remove(optimizer)
+        if optimizer not in self._overflowed:
+            return optimizer.step(**kwargs)
+        self._overflowed.remove(optimizer)
+        self._has_skipped = True
+        return None
 
     def update(self) -> None:
         state = self._state
         state["_growth_tracker"] += 1
-        if not all(self._finite.values()):
+        if self._has_skipped:
             state.update(scale=state["scale"] * state["backoff_factor"], _growth_tracker=0)
         elif state["_growth_tracker"] >= state["growth_interval"]:
             state.update(scale=state["scale"] * state["growth_factor"], _growth_tracker=0)
-        self._finite.clear()
+        self._has_skipped = False
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state.update(state_dict)
+
+
+def _gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]

@@ -3,7 +3,7 @@
 import os
 from abc import ABC
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -119,6 +119,9 @@ class Runtime:
     def fuse(self, optimizer: Optimizer) -> None:
         if self.config.use_fused_adam:
             self._attached.enter_context(optim.fused_adamw(optimizer))
+
+    def keep_until_undone(self, change: AbstractContextManager[Any]) -> None:
+        self._attached.enter_context(change)
 
     def speed_up(self, module: nn.Module) -> None:
         if self._graphs is not None:

@@ -1,8 +1,8 @@
 """The private names of torch that we use."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,6 +64,10 @@ def _operator_names() -> list[str]:
 
 def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
 
 
 def base_name(op: Operator) -> str:
@@ -205,6 +209,10 @@ def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for kind in MODULE_HOOKS for hook in getattr(module, kind).values()]
 
 
+def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return any(getattr(wrapped, "hook", None) is hook for wrapped in module._load_state_dict_pre_hooks.values())
+
+
 def backward_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
     return list((tensor._backward_hooks or {}).values())
 
@@ -212,6 +220,11 @@ def backward_hooks(tensor: Tensor) -> list[Callable[..., Any]]:
 def version(tensor: Tensor) -> int:
     """A number that rises whenever the tensor is changed in place."""
     return tensor._version
+
+
+def share_memory(first: Tensor, second: Tensor) -> bool:
+    """Unlike `data_ptr`, this launches nothing in lazy mode."""
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def note_step_for_schedulers(optimizer: Any) -> None:
@@ -235,6 +248,17 @@ def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int) -> None:
     dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
 
 
+def sizes_of_process_groups(arguments: Iterable[Any]) -> list[int]:
+    """Of those among the arguments of a c10d operator."""
+    boxed = [item for item in arguments if isinstance(item, torch.ScriptObject)]
+    return [dist.ProcessGroup.unbox(item).size() for item in boxed if item._type().name() == "ProcessGroup"]  # type: ignore[attr-defined]
+
+
+def retire_ddp(wrapper: Any) -> None:
+    """It then averages no more gradients."""
+    wrapper._remove_autograd_hooks()
+
+
 def exclude_parameters_from_broadcast(module: Any) -> None:
     module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_parameters()]
 
@@ -244,28 +268,3 @@ def recompute_in_backward(module: nn.Module) -> None:
     from torch.distributed._composable import checkpoint
 
     checkpoint(module)
-
-
-def wait_for_prefetch_on_own_stream(root: nn.Module) -> None:
-    """After a backward pass, FSDP hands the event of an unused prefetch to `torch.accelerator`'s stream.
-
-    That reads any object as a `torch.Event`, which older bridges' events are not. So their own stream waits first.
-    """
-    for group in _fsdp_groups(root):
-        group.finalize_backward = partial(_finalize_backward, group)
-
-
-def _fsdp_groups(root: nn.Module) -> Iterator[Any]:
-    for module in root.modules():
-        if isinstance(module, torch.distributed.fsdp.FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            yield from filter(None, groups)
-
-
-def _finalize_backward(group: Any) -> None:
-    prefetch = group._all_gather_result
-    if prefetch is not None and prefetch.all_gather_event is not None:
-        group.device_handle.current_stream().wait_event(prefetch.all_gather_event)
-        group._all_gather_result = prefetch._replace(all_gather_event=None)
-    type(group).finalize_backward(group)

@@ -61,6 +61,7 @@ def hccl_limits() -> None:
 def hccl_in_graphs() -> None:
     """An HPU graph captures no collective by default."""
     dist.init_process_group("hccl")
+    dist.barrier()  # or rank 0, which holds the store, might end before the other has joined
     x, graph = card([1.0]), bridge.hpu().HPUGraph()
     graph.capture_begin()
     with refused("a captured collective"):

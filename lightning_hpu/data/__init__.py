@@ -2,6 +2,7 @@
 
 from lightning_hpu.data.batch import StaticBatch
 from lightning_hpu.data.buckets import LengthBuckets
+from lightning_hpu.data.collator import BucketCollator
 from lightning_hpu.data.loader import StaticLoader
 
-__all__ = ["LengthBuckets", "StaticBatch", "StaticLoader"]
+__all__ = ["BucketCollator", "LengthBuckets", "StaticBatch", "StaticLoader"]

@@ -1,6 +1,6 @@
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,18 +23,7 @@ class LengthBuckets:
         distinct, counts = units.unique(return_counts=True)
         sizes, before = (distinct * multiple_of).tolist(), [0, *counts.cumsum(0).tolist()]
 
-        @cache
-        def best(end: int, buckets: int) -> tuple[int, tuple[int, ...]]:
-            """The padded total and the sizes for the `end` shortest distinct lengths."""
-            if not end:
-                return 0, ()
-            options = []
-            for start in range(end if buckets > 1 else 1):
-                total, chosen = best(start, buckets - 1)
-                options.append((total + sizes[end - 1] * (before[end] - before[start]), (*chosen, sizes[end - 1])))
-            return min(options)
-
-        return cls(best(len(sizes), count)[1])
+        return cls(_least_padding(sizes, before, count))
 
     def fit(self, length: int) -> int:
         """The smallest size that holds `length`."""
@@ -55,3 +44,44 @@ class LengthBuckets:
 
     def __repr__(self) -> str:
         return f"LengthBuckets({list(self.sizes)})"
+
+
+def _least_padding(sizes: list[int], before: list[int], count: int) -> list[int]:
+    """Choose among the ascending `sizes`. `before[i]` is the number of sequences that are shorter than `sizes[i]`."""
+    if count >= len(sizes):
+        return sizes
+    totals = [0, *(size * within for size, within in zip(sizes, before[1:], strict=True))]
+    starts = []
+    for _ in range(count - 1):
+        totals, start_of_last = _with_one_more_bucket(sizes, before, totals)
+        starts.append(start_of_last)
+    ends = [len(sizes)]
+    for start_of_last in reversed(starts):
+        ends.append(start_of_last[ends[-1]])
+    return [sizes[end - 1] for end in ends if end]
+
+
+def _with_one_more_bucket(sizes: list[int], before: list[int], totals: list[int]) -> tuple[list[int], list[int]]:
+    """`totals[end]` is the least padded total of the first `end` sizes. Also gives where each last bucket starts.
+
+    Each start's cost is a line in the bucket's size, so only the starts on the lower hull of those lines matter.
+    """
+
+    def cost(start: int, size: int) -> int:
+        return totals[start] - before[start] * size
+
+    def is_hidden(left: int, middle: int, right: int) -> bool:
+        rise, run = totals[middle] - totals[left], before[middle] - before[left]
+        return (totals[right] - totals[left]) * run <= rise * (before[right] - before[left])
+
+    hull: deque[int] = deque()
+    better, starts = [0], [0]
+    for last, size in enumerate(sizes):
+        while len(hull) > 1 and is_hidden(hull[-2], hull[-1], last):
+            hull.pop()
+        hull.append(last)
+        while len(hull) > 1 and cost(hull[1], size) < cost(hull[0], size):
+            hull.popleft()
+        better.append(cost(hull[0], size) + before[last + 1] * size)
+        starts.append(hull[0])
+    return better, starts

@@ -1,14 +1,22 @@
 import itertools
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, default_collate
 
 from lightning_hpu.data.batch import StaticBatch
 
 _STEPS_SORTED_TOGETHER = 50
+
+
+class _Unset(int):
+    """The default of `seed`, which differs from a 0 that was asked for."""
+
+
+_UNSET = _Unset(0)
 
 
 class _Order(NamedTuple):
@@ -31,6 +39,7 @@ class StaticLoader:
         batch_size: Rows per batch on each rank.
         collate_fn: Makes `StaticBatch.data` of a list of samples. Pad with `LengthBuckets` here.
         shuffle: A new order in every epoch, from `seed`. Map-style data only.
+        seed: By default, the one that rank 0 gave to `seed_everything`, or 0.
         lengths: One per sample. Samples of similar length then share a batch. Map-style data only.
         units: What each sample counts for in `StaticBatch.loss`, such as its tokens: a sequence for map-style data,
             a function of the sample for an iterable. By default, 1.
@@ -38,7 +47,7 @@ class StaticLoader:
         num_workers: Processes that fetch and collate. They never change what is loaded.
     """
 
-    batch_sampler = None  # Lightning looks for one wherever it finds a `sampler`
+    batch_sampler: Any = None  # in `predict`, Lightning's record of each batch's positions
 
     def __init__(
         self,
@@ -47,7 +56,7 @@ class StaticLoader:
         *,
         collate_fn: Callable[[list[Any]], Any] = default_collate,
         shuffle: bool = False,
-        seed: int = 0,
+        seed: int = _UNSET,
         lengths: Sequence[int] | None = None,
         units: Sequence[int] | Callable[[Any], int] | None = None,
         accumulate_grad_batches: int = 1,
@@ -64,9 +73,11 @@ class StaticLoader:
             if values is not None and not callable(values) and len(values) != len(dataset):
                 raise ValueError(f"`{name}` has {len(values)} entries, but the data set has {len(dataset)}.")
         self.dataset, self.batch_size = dataset, batch_size
-        self.collate_fn, self._shuffle, self._seed = collate_fn, shuffle, seed
+        self.collate_fn, self.shuffle = collate_fn, shuffle
+        self._follows_global_seed = self._seed_may_differ = seed is _UNSET
+        self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if self._follows_global_seed else seed)
         self._lengths, self._units = lengths, units
-        self._accumulation, self._num_workers = accumulate_grad_batches, num_workers
+        self.accumulate_grad_batches, self._num_workers = accumulate_grad_batches, num_workers
         self._epoch = 0
         self._given = 0  # batches of this epoch
         self._is_exhausted = False
@@ -74,18 +85,23 @@ class StaticLoader:
         self._is_read_ahead = self._is_stream  # by the Trainer, which does so to a loader without a length
 
     @property
-    def sampler(self) -> "StaticLoader":
+    def sampler(self) -> Any:
         """Where Lightning looks for `set_epoch`."""
-        return self
+        return _Sampler(self)
 
     def set_epoch(self, epoch: int) -> None:
+        """Call this on every rank."""
+        if self.shuffle and self._seed_may_differ and _rank_and_size()[1] > 1:
+            seeds = [self._seed]
+            dist.broadcast_object_list(seeds, 0)  # all ranks must cut the same order
+            self._seed, self._seed_may_differ = seeds[0], False
         if epoch != self._epoch:
             self._epoch, self._given, self._resume_at = epoch, 0, 0
 
     def __len__(self) -> int:
         if self._is_stream:
             raise TypeError("An iterable data set has no length.")
-        return -(-len(self.dataset) // self._step_size()) * self._accumulation
+        return -(-len(self.dataset) // self._step_size()) * self.accumulate_grad_batches
 
     def __iter__(self) -> Iterator[StaticBatch]:
         self._given, self._resume_at, self._is_exhausted = self._resume_at, 0, False
@@ -101,14 +117,16 @@ class StaticLoader:
         )
         for batch in batches:
             self._given += 1
+            if self.batch_sampler is not None:
+                self.batch_sampler.seen_batch_indices.append(batch.positions[: batch.size].tolist())
             yield batch
         self._is_exhausted = True
 
     def next_epoch(self) -> Iterator[StaticBatch]:
         """For a loop without a Trainer: each call gives a new epoch, or the rest of one whose position was loaded."""
         self._is_read_ahead = False
-        if self._given > self._resume_at:  # the last epoch was broken off
-            self.set_epoch(self._epoch + 1)
+        was_broken_off = self._given > self._resume_at
+        self.set_epoch(self._epoch + was_broken_off)
         yield from self
         self.set_epoch(self._epoch + 1)
         self._is_exhausted = False
@@ -116,8 +134,8 @@ class StaticLoader:
     def state_dict(self) -> dict[str, int]:
         ahead = self._is_read_ahead and self._given and not self._is_exhausted
         if self._is_stream and self._is_exhausted:
-            return {"epoch": self._epoch + 1, "batches": 0, **self._layout()}
-        return {"epoch": self._epoch, "batches": self._given - ahead, **self._layout()}
+            return {"epoch": self._epoch + 1, "batches": 0, "seed": self._seed, **self._layout()}
+        return {"epoch": self._epoch, "batches": self._given - ahead, "seed": self._seed, **self._layout()}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         if state["batches"] and (changed := {k: state[k] for k, now in self._layout().items() if state[k] != now}):
@@ -126,20 +144,22 @@ class StaticLoader:
                 " samples would be skipped or repeated. Resume with the same settings and data."
             )
         self._epoch, self._given, self._resume_at = state["epoch"], state["batches"], state["batches"]
+        if self._follows_global_seed:
+            self._seed, self._seed_may_differ = state.get("seed", 0), False  # release 0.1.0 stored none, and took 0
 
     def _layout(self) -> dict[str, int]:
         return {
             "samples": -1 if self._is_stream else len(self.dataset),
             "samples_per_step": self._step_size(),
-            "accumulate_grad_batches": self._accumulation,
+            "accumulate_grad_batches": self.accumulate_grad_batches,
         }
 
     def _step_size(self) -> int:
-        return self.batch_size * self._accumulation * _rank_and_size()[1]
+        return self.batch_size * self.accumulate_grad_batches * _rank_and_size()[1]
 
     def _orders(self) -> Iterator[_Order]:
         rank, ranks = _rank_and_size()
-        parts = ranks * self._accumulation
+        parts = ranks * self.accumulate_grad_batches
         for step in self._stream_steps() if self._is_stream else self._indexed_steps():
             units = sum(self._units_of(*row) for row in step)
             for part in range(rank, parts, ranks):
@@ -160,17 +180,25 @@ class StaticLoader:
     def _indexed_steps(self) -> Iterator[list[tuple[int, Any]]]:
         size, count = self._step_size(), len(self.dataset)
         generator = torch.Generator().manual_seed(self._seed * 1_000_003 + self._epoch)
-        order = torch.randperm(count, generator=generator) if self._shuffle else torch.arange(count)
+        order = torch.randperm(count, generator=generator) if self.shuffle else torch.arange(count)
         starts: Iterable[int] = range(0, count, size)
         if self._lengths is not None and count:
             # Sorting a shuffled order in pools keeps the batches different from epoch to epoch.
             lengths = torch.as_tensor(self._lengths)
-            pools = order.split(size * _STEPS_SORTED_TOGETHER if self._shuffle else count)
+            pools = order.split(size * _STEPS_SORTED_TOGETHER if self.shuffle else count)
             order = torch.cat([pool[lengths[pool].argsort(descending=True, stable=True)] for pool in pools])
-            if self._shuffle:
+            if self.shuffle:
                 starts = (torch.randperm(-(-count // size), generator=generator) * size).tolist()
         for start in starts:
             yield [(position, None) for position in order[start : start + size].tolist()]
+
+
+class _Sampler(SequentialSampler):
+    """For `overfit_batches`, Lightning rebuilds any loader whose sampler is of another class."""
+
+    def __init__(self, loader: StaticLoader) -> None:
+        super().__init__(loader.dataset)
+        self.set_epoch = loader.set_epoch
 
 
 class _Assembler(Dataset[StaticBatch]):

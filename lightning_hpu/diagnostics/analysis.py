@@ -12,8 +12,8 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, stalls, torch_internals
+from lightning_hpu._core.patching import replaced
 from lightning_hpu.diagnostics.graph_breaks import GraphBreaks
-from lightning_hpu.diagnostics.patching import replaced
 from lightning_hpu.diagnostics.recompiles import Recompiles
 from lightning_hpu.diagnostics.report import Finding
 from lightning_hpu.diagnostics.source_lines import Locator, Origin, Place

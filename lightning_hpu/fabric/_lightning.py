@@ -14,14 +14,14 @@ if TYPE_CHECKING or PACKAGE == "lightning_hpu.fabric":
     from lightning_hpu.pytorch import _lightning as shared
     from lightning_hpu.pytorch import accelerator, plugins
     from lightning_hpu.pytorch.plugins import environments, io_plugin
-    from lightning_hpu.pytorch.strategies import card_hooks, launcher, rank_hooks
+    from lightning_hpu.pytorch.strategies import card_hooks, ddp, launcher, rank_hooks
 else:
     import lightning_fabric as fabric
 
     from lightning_hpu.pytorch_lightning import _lightning as shared
     from lightning_hpu.pytorch_lightning import accelerator, plugins
     from lightning_hpu.pytorch_lightning.plugins import environments, io_plugin
-    from lightning_hpu.pytorch_lightning.strategies import card_hooks, launcher, rank_hooks
+    from lightning_hpu.pytorch_lightning.strategies import card_hooks, ddp, launcher, rank_hooks
 
 ACCELERATOR_REGISTRY = fabric.accelerators.ACCELERATOR_REGISTRY
 STRATEGY_REGISTRY = fabric.strategies.STRATEGY_REGISTRY
@@ -46,6 +46,7 @@ BackwardSyncControl = fabric.strategies.strategy._BackwardSyncControl
 Connector = fabric.connector._Connector
 FabricDataLoader = fabric.wrappers._FabricDataLoader
 FabricModule = fabric.wrappers._FabricModule
+MultiProcessingLauncher = fabric.strategies.launchers.multiprocessing._MultiProcessingLauncher
 Stateful = fabric.utilities.types._Stateful
 
 validate_keys = fabric.strategies.strategy._validate_keys_for_strict_loading
@@ -57,8 +58,11 @@ HPUCheckpointIO = plugins.HPUCheckpointIO
 OpenMPIEnvironment = environments.OpenMPIEnvironment
 SupervisingLauncher = launcher.SupervisingLauncher
 TrainerCardHooks: Any = card_hooks.CardHooks
+TrainerDDPStrategy = ddp.HPUDDPStrategy
 TrainerRankHooks: Any = rank_hooks.RankHooks
 
 choose_environment = environments.choose_environment
+choose_launcher = launcher.choose_launcher
+leaving_the_cards_to_children = launcher.leaving_the_cards_to_children
 join_process_group = launcher.join_process_group
 load_mapped = io_plugin.load_mapped

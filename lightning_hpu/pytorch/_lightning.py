@@ -44,17 +44,20 @@ PyTorchProfiler = pl.profilers.PyTorchProfiler
 SIGTERMException = pl.utilities.exceptions.SIGTERMException
 SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
 SingleDeviceStrategy = pl.strategies.SingleDeviceStrategy
+StochasticWeightAveraging = pl.callbacks.StochasticWeightAveraging
 Strategy = pl.strategies.Strategy
 StrategyRegistry = pl.strategies.StrategyRegistry
 TorchCheckpointIO = pl.plugins.TorchCheckpointIO
 Trainer = pl.Trainer
 WarningCache = pl.utilities.rank_zero.WarningCache
+WeightAveraging = getattr(pl.callbacks, "WeightAveraging", type("Absent", (), {}))  # new in Lightning 2.6
 
 default_pg_timeout = _module(fabric, "plugins.collectives.torch_collective").default_pg_timeout
 extract_batch_size = pl.utilities.data.extract_batch_size
 is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
+sized_len = fabric.utilities.data.sized_len
 
 # Lightning's private names
 
@@ -63,6 +66,10 @@ CallbackConnector = _module(pl, "trainer.connectors.callback_connector")._Callba
 DataConnector = _module(pl, "trainer.connectors.data_connector")._DataConnector
 DeviceDtypeModuleMixin = fabric.utilities.device_dtype_mixin._DeviceDtypeModuleMixin
 ForwardRedirection = pl.strategies.strategy._ForwardRedirection
+IndexBatchSamplerWrapper = _module(pl, "overrides.distributed")._IndexBatchSamplerWrapper
+MultiProcessingLauncher = pl.strategies.launchers._MultiProcessingLauncher
+ResultMetric = _module(pl, "trainer.connectors.logger_connector.result")._ResultMetric
+Sync = _module(pl, "trainer.connectors.logger_connector.result")._Sync
 SubprocessScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
 WrappingCheckpointIO = _module(pl, "plugins.io.wrapper")._WrappingCheckpointIO
 

@@ -1,8 +1,9 @@
 """Makes `"hpu"` and the strategies' names known to the Trainer."""
 
-from lightning_hpu._core import bridge, connector
+from lightning_hpu._core import connector
 
-from . import _internals, strategies
+from . import strategies
+from ._internals import patches
 from ._lightning import PACKAGE, AcceleratorConnector, AcceleratorRegistry, StrategyRegistry
 from .accelerator import HPUAccelerator
 from .plugins import HPUPrecisionPlugin
@@ -27,5 +28,4 @@ def register() -> None:
         plugin_flag="_precision_plugin_flag",
     )
     connector.install(adapter)
-    _internals.refuse_callbacks_of_the_other_copy()
-    bridge.when_loaded(_internals.repair_default_map_location)
+    patches.install()

@@ -19,7 +19,7 @@ HOOKS = [name for kind in (ModelHooks, DataHooks, CheckpointHooks) for name in v
 HOOKS += ["backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping", "setup", "teardown"]
 
 
-def recording(base, calls):
+def recording(base, calls, names=HOOKS):
     def hook(name):
         def record(self, *args, **kwargs):
             calls.append((base.__name__, name))
@@ -28,7 +28,7 @@ def recording(base, calls):
         record.__signature__ = inspect.signature(getattr(base, name))
         return record
 
-    return type(base.__name__, (base,), {name: hook(name) for name in HOOKS if hasattr(base, name)})
+    return type(base.__name__, (base,), {name: hook(name) for name in names if hasattr(base, name)})
 
 
 class Data(LightningDataModule):

@@ -51,6 +51,14 @@ def new_folder(path: PathLike, storage_options: Any, *, marker: str) -> Iterator
     barrier()
 
 
+def refuse_if_weights_only(folder: PathLike, weights_only: bool | None) -> None:
+    if weights_only:
+        raise MisconfigurationException(
+            f"{folder} is a folder of pickles, which cannot be read with `weights_only=True`. If you trust it, leave"
+            " that argument out."
+        )
+
+
 def _remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)

@@ -1,15 +1,23 @@
 """Reads a user's DeepSpeed JSON, and reconciles it with the Trainer."""
 
 import copy
+import difflib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
 _PRECISIONS = {"bf16": ("bf16-mixed", "bf16-true"), "fp16": ("16-mixed",)}
 _WITHOUT_DEFAULTS = ("optimizer", "scheduler")
+# Those for which DeepSpeed's config module has no constant.
+_OTHER_KEYS = {
+    *("zero_optimization", "activation_checkpointing", "aio", "autotuning", "comms_logger", "compile", "datastates"),
+    *("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "hybrid_engine", "pipeline", "timers"),
+    *("data_efficiency", "tensor_parallel", "expert_parallel", "sequence_parallel_size", "weight_quantization"),
+}
 
 
 def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
@@ -25,12 +33,44 @@ def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = _without_auto(config)
     if "bfloat16" in values:  # its former name
         values.setdefault("bf16", values.pop("bfloat16"))
+    _refuse_misspelt_keys(values)
     zero = values.get("zero_optimization", {})
     if not isinstance(zero, dict) or zero.get("stage", 0) not in (0, 1, 2, 3):
         raise MisconfigurationException(
             f'"zero_optimization" is an object whose "stage" is a number from 0 to 3, but it is {json.dumps(zero)}.'
         )
     return values
+
+
+def _refuse_misspelt_keys(config: dict[str, Any]) -> None:
+    """DeepSpeed passes over a key that it does not know, at the top level and in a few sections."""
+    from deepspeed.runtime import config as module
+
+    known = {value for name, value in vars(module).items() if name.isupper() and isinstance(value, str)}
+    sections = {name: config.get(name) for name in _WITHOUT_DEFAULTS}
+    for section in (config, *(section for section in sections.values() if isinstance(section, dict))):
+        for key in set(map(str, section)) - known - _OTHER_KEYS:
+            if meant := difflib.get_close_matches(key.lower(), sorted(known | _OTHER_KEYS), n=1, cutoff=0.75):
+                raise MisconfigurationException(f'DeepSpeed has no setting "{key}". Did you mean "{meant[0]}"?')
+            rank_zero_warn(f'The DeepSpeed config has the key "{key}", which DeepSpeed may not know.')
+
+
+def validate(config: dict[str, Any]) -> None:
+    """By DeepSpeed's own rules, once the ranks are known."""
+    from deepspeed.runtime.config import DeepSpeedConfig
+    from pydantic import ValidationError
+
+    try:
+        DeepSpeedConfig(copy.deepcopy(config))
+    except ValidationError as error:
+        faults = "; ".join(f'"{".".join(map(str, fault["loc"]))}": {_cause(fault)}' for fault in error.errors())
+        raise MisconfigurationException(f"Correct the DeepSpeed config. {faults}.") from None
+    except (AssertionError, ValueError) as error:
+        raise MisconfigurationException(f"Correct the DeepSpeed config. DeepSpeed said: {error}") from None
+
+
+def _cause(fault: Any) -> str:
+    return "there is no such key in that section" if fault["type"] == "extra_forbidden" else str(fault["msg"])
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -71,7 +111,7 @@ def reconcile(config: dict[str, Any], trainer: Any) -> None:
     if (theirs := config.setdefault("gradient_accumulation_steps", steps)) != steps:
         remedy = f"pass `accumulate_grad_batches={theirs}`"
         raise _contradiction("gradient_accumulation_steps", theirs, f"accumulate_grad_batches={steps}", remedy)
-    clip = trainer.gradient_clip_val
+    clip = None if trainer.gradient_clip_algorithm == "value" else trainer.gradient_clip_val
     if (theirs := config.setdefault("gradient_clipping", clip or 0.0)) != clip and clip is not None:
         raise _contradiction("gradient_clipping", theirs, f"gradient_clip_val={clip}", "leave that out")
     if "train_batch_size" not in config:

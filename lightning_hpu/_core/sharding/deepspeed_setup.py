@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,10 +10,13 @@ from typing import Any
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
+from torch.optim import Optimizer
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.sharding.shards import is_zero_partitioned
+
+_NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 
 
 def import_for_hpu() -> None:
@@ -63,3 +66,22 @@ def partition(model: nn.Module, config: dict[str, Any], remote_device: str | Non
     if bridge.is_lazy():  # where DeepSpeed's own way to move a parameter, through `.data`, loses it
         parameters.convert_parameters(model, lambda values: values.to(CARD), then=partition_one)
     partition_module(module=model)
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], *, is_zero: bool) -> None:
+    if not any(group["params"] for optimizer in optimizers for group in optimizer.param_groups):
+        raise MisconfigurationException(
+            "DeepSpeed trains only with an optimizer. Return one from `configure_optimizers`, or use"
+            ' `strategy="hpu_fast_ddp"`.'
+        )
+    if len(optimizers) > 1 or len(schedulers) > 1:
+        raise MisconfigurationException(
+            'DeepSpeed takes one optimizer and at most one scheduler. For more, use `strategy="hpu_fsdp"` or'
+            ' `"hpu_fast_ddp"`.'
+        )
+    kind = type(optimizers[0])
+    if is_zero and kind.__name__.lower() in _NOT_ELEMENTWISE and not kind.__module__.startswith("deepspeed"):
+        raise MisconfigurationException(
+            f"{kind.__name__} needs each weight whole and in its shape, but ZeRO steps flat pieces of them. Use"
+            ' `strategy="hpu_fast_ddp"`.'
+        )

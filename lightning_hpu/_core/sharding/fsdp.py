@@ -9,11 +9,13 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, ShardingStrategy
+from torch.distributed.tensor import DTensor
+from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.cards import CARD
-from lightning_hpu._core.sharding import fsdp_model
+from lightning_hpu._core.sharding import fsdp_model, shards
 from lightning_hpu._core.sharding.fsdp_model import Policy
 
 REFUSED_SWITCHES = {
@@ -99,3 +101,30 @@ def move_metrics(module: nn.Module) -> None:
     for part in module.modules():
         if isinstance(part, Metric):
             part.to(CARD)
+
+
+class WholeScalars(TorchFunctionMode):
+    """A norm or a mean of a sharded gradient comes as an ordinary number, which can be logged and combined."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if DTensor not in types:
+            return result
+        if type(result) in (tuple, list):
+            return type(result)(map(_whole_if_scalar, result))
+        return _whole_if_scalar(result)
+
+
+def _whole_if_scalar(value: Any) -> Any:
+    return shards.whole(value) if isinstance(value, DTensor) and value.dim() == 0 else value
+
+
+def explain(error: Exception) -> str | None:
+    """The cause and the remedy, for the error that PyTorch raises where a shard meets an ordinary tensor."""
+    if "DTensor" not in str(error) or isinstance(error, MisconfigurationException):
+        return None
+    return (
+        "Under FSDP, weights and gradients are sharded except while their own block runs, and this code uses a shard"
+        " as if it were whole. Call `full_tensor()` on it on every rank, or use"
+        f' `strategy="hpu_deepspeed_stage_2"`, which keeps the weights whole. PyTorch said: {error}'
+    )

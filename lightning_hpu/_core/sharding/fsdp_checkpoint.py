@@ -4,7 +4,7 @@ A sharded checkpoint is a folder of `torch.distributed.checkpoint`. Its `meta.pt
 tensors on the meta device in place of the sharded ones.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -68,12 +68,26 @@ def read_shards(parts: Iterable[Part], folder: PathLike) -> None:
     load(sharded, checkpoint_id=folder)
 
 
-def split(state: dict[str, Any], owner: nn.Module | Optimizer) -> dict[str, Any]:
-    """A copy of a state dict with this rank's part of each whole tensor that its owner keeps sharded."""
+def read_weights(folder: PathLike, load: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """A Trainer's checkpoint with whole weights and no optimizer state, in one process. `load` reads `meta.pt`."""
+    from torch.distributed import checkpoint as distributed_checkpoint
+
+    checkpoint = load(meta_file(folder))
+    checkpoint.pop("optimizer_states", None)
+    weights, missing = checkpoint["state_dict"], {}
+    for key, value in weights.items():
+        if isinstance(value, Tensor) and value.is_meta:
+            weights[key] = missing[f"state_dict.{key}"] = torch.empty_like(value, device="cpu")
+    distributed_checkpoint.load(missing, checkpoint_id=folder, no_dist=True)
+    return checkpoint
+
+
+def split(state: dict[str, Any], owner: Optimizer) -> dict[str, Any]:
+    """A copy of an optimizer's state dict, with this rank's part of each whole tensor that it keeps sharded."""
     state = copy_containers(state)
     for _, container, key, target in _entries([Part("", state, owner)]):
         if isinstance(target, DTensor) and not isinstance(container[key], DTensor):
-            container[key] = shards.shard_like(container[key], target)
+            container[key] = shards.split_like(container[key], target).cpu()
     return state
 
 

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.modules import is_callable
+from lightning_hpu._core.sharding import fsdp_edits, fsdp_internals, shards
 
 Policy = set[type[nn.Module]] | list[type[nn.Module]] | ModuleWrapPolicy | Callable[..., bool]
 
@@ -26,6 +27,15 @@ class Root(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
+        self.units: list[Any] = []  # itself among them
+
+    def reshard_all(self) -> None:
+        for unit in self.units:
+            unit.reshard()
+
+    def reshard_after_backward(self, is_wanted: bool) -> None:
+        for unit in self.units:
+            unit.set_reshard_after_backward(is_wanted, recurse=False)
 
     def forward(self, step: Callable[[], Any]) -> Any:
         """The step's inputs stay out of FSDP's sight, which would move to the card what was left on the host."""
@@ -51,20 +61,33 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     owners = [part for part in module.modules() if _own(part)]
     _shard_unit(root, whole, options | {"reshard_after_forward": False})
 
-    for part in root.modules():
-        if isinstance(part, FSDPModule):
-            part.set_force_sum_reduction_for_comms(True)  # HCCL has no average
-    torch_internals.wait_for_prefetch_on_own_stream(root)
+    root.units += [part for part in root.modules() if isinstance(part, FSDPModule)]
+    for unit in root.units:
+        unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
+    fsdp_internals.wait_for_prefetch_on_own_stream(root)
     for parameter in whole:
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(_average_gradient)
-    gather = torch.compiler.disable(lambda *_: root.unshard())
-    for owner in owners:
-        owner.register_forward_pre_hook(gather)  # for calls between steps, as from a callback
+        _average_whole_parameter(parameter)
+    _gather_root_for(owners, root)
     with torch.no_grad():
         root(lambda: None)  # FSDP takes the first unit that runs for the outermost
     root.reshard()
+    shards.accept_whole_weights(module)
     return root
+
+
+def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
+    """They may be called between steps, as from a callback, or be frozen within one, as by `toggle_optimizer`."""
+    links = fsdp_edits.link(root)
+    own_links = [link for group in fsdp_internals.own_groups(root) for link in links[group]]
+
+    @torch.compiler.disable
+    def gather(*_: Any) -> None:
+        root.unshard()
+        for link in own_links:
+            link.share_requires_grad()
+
+    for owner in owners:
+        owner.register_forward_pre_hook(gather)
 
 
 def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, Any]) -> None:
@@ -142,6 +165,14 @@ def _initialise(module: Any, tensors: list[Tensor]) -> None:
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real)
     module.reset_parameters()
+
+
+def _average_whole_parameter(parameter: Tensor) -> None:
+    """Also a frozen one, which may be unfrozen later. PyTorch takes the hook only while it is not."""
+    if parameter.is_floating_point():
+        is_trained = parameter.requires_grad
+        parameter.requires_grad_().register_post_accumulate_grad_hook(_average_gradient)
+        parameter.requires_grad_(is_trained)
 
 
 def _average_gradient(parameter: Any) -> None:

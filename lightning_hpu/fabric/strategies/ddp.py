@@ -1,8 +1,6 @@
-from typing import Any, ClassVar
-
 from typing_extensions import override
 
-from .._lightning import DDPStrategy
+from .._lightning import DDPStrategy, TrainerDDPStrategy
 from .card_hooks import CardHooks
 from .rank_hooks import RankHooks
 
@@ -11,10 +9,7 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
     """PyTorch's DistributedDataParallel on Gaudi. It takes `gaudi_config` and the arguments of `DDPStrategy`."""
 
     strategy_name = "hpu_ddp"
-    variants: ClassVar[dict[str, dict[str, Any]]] = {
-        "hpu_ddp_find_unused_parameters_true": {"find_unused_parameters": True},
-        "hpu_ddp_find_unused_parameters_false": {"find_unused_parameters": False},
-    }
+    variants = TrainerDDPStrategy.variants
 
     @override
     def _determine_ddp_device_ids(self) -> None:

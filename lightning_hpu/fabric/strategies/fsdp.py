@@ -185,13 +185,10 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
                 f"{folder} is a sharded checkpoint, which loads only into the model that it fits:"
                 ' `fabric.load(path, {"model": model})`.'
             )
+        checkpoints.refuse_if_weights_only(folder, weights_only)
         checkpoint = load_mapped(self.checkpoint_io, fsdp_checkpoint.meta_file(folder), weights_only)
         fsdp_checkpoint.read_shards(_parts(checkpoint, state), folder)
         return {name: value for name, value in checkpoint.items() if name in state or not _lacks_values(value)}
-
-    @override
-    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
-        super().load_module_state_dict(module, fsdp_checkpoint.split(state_dict, unwrap(module)), strict)
 
     @staticmethod
     @override

@@ -7,7 +7,15 @@ from typing_extensions import override
 
 from lightning_hpu._core.distributed import collectives
 
-from .._lightning import DDPStrategy, SupervisingLauncher, TrainerRankHooks, join_process_group
+from .._lightning import (
+    DDPStrategy,
+    MultiProcessingLauncher,
+    SupervisingLauncher,
+    TrainerRankHooks,
+    choose_launcher,
+    join_process_group,
+    leaving_the_cards_to_children,
+)
 
 
 class RankHooks(DDPStrategy):
@@ -19,7 +27,7 @@ class RankHooks(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        self._launcher = _Launcher.for_strategy(self, self._start_method)
+        self._launcher = choose_launcher(self, self._start_method, _Launcher, _SpawningLauncher)
 
     @override
     def _setup_distributed(self) -> None:
@@ -34,3 +42,10 @@ class _Launcher(SupervisingLauncher):
         """Every argument is the user's, also one that is called `trainer`."""
         with self.running_ranks():
             return function(*args, **kwargs)
+
+
+class _SpawningLauncher(MultiProcessingLauncher):
+    @override
+    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with leaving_the_cards_to_children():
+            return super().launch(function, *args, **kwargs)

@@ -10,10 +10,10 @@ from typing_extensions import override
 from lightning_hpu import emulator
 from lightning_hpu._core import bridge
 from lightning_hpu._core.kernels import attention
+from lightning_hpu._core.patching import replaced
 from lightning_hpu._core.torch_internals import tree_leaves
 from lightning_hpu.diagnostics import errors
 from lightning_hpu.diagnostics.analysis import Analysis
-from lightning_hpu.diagnostics.patching import replaced
 from lightning_hpu.diagnostics.report import Finding, Report, in_units
 from lightning_hpu.diagnostics.source_lines import Locator, Place, definition
 

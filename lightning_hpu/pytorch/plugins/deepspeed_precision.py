@@ -5,12 +5,14 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu._core import precision as formats
+from lightning_hpu._core.sharding.deepspeed_gradients import BackwardThroughEngine
 
-from .._lightning import DeepSpeedPrecision
+from .._lightning import DeepSpeedPrecision, Precision, is_overridden
+from .gradient_hooks import GradientHooks
 from .precision import HPUPrecisionPlugin
 
 
-class HPUDeepSpeedPrecisionPlugin(DeepSpeedPrecision):
+class HPUDeepSpeedPrecisionPlugin(GradientHooks, DeepSpeedPrecision):
     """DeepSpeed does not autocast: in 16 bits the whole model is cast, and the optimizer keeps a float32 copy."""
 
     def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
@@ -25,5 +27,18 @@ class HPUDeepSpeedPrecisionPlugin(DeepSpeedPrecision):
 
     @override
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        # Lightning has divided the loss by the number of accumulated batches already.
-        super().backward(tensor, model, optimizer, *args, scale_wrt_gas=False, **kwargs)
+        if is_overridden("backward", model):
+            with BackwardThroughEngine(self.gradient_access):
+                model.backward(tensor, *args, **kwargs)
+        else:
+            self.gradient_access.backward(tensor, *args, **kwargs)
+
+    clip_gradients = Precision.clip_gradients  # Lightning's plugin for DeepSpeed ignores the call
+
+    @override
+    def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
+        self.gradient_access.clip_by_norm(clip_val)
+
+    @override
+    def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
+        self.gradient_access.clip_by_value(clip_val)

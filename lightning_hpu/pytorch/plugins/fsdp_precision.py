@@ -7,10 +7,11 @@ from typing_extensions import override
 from lightning_hpu._core import precision as formats
 from lightning_hpu._core.sharding import clipping
 
+from .gradient_hooks import GradientHooks
 from .precision import HPUPrecisionPlugin
 
 
-class HPUFSDPPrecision(HPUPrecisionPlugin):
+class HPUFSDPPrecision(GradientHooks, HPUPrecisionPlugin):
     """`32-true`, `bf16-true`, or `bf16-mixed`: float32 shards and gradients, gathered and computed in bfloat16."""
 
     def __init__(

@@ -56,9 +56,9 @@ class HPUPrecisionPlugin(MixedPrecision):
 
     @override
     def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
-        """Lightning refuses a fused optimizer, to which CUDA's scaler leaves the unscaling. Ours never does."""
-        if self.scaler is not None and clip_val > 0 and optimizer.defaults.get("fused"):
-            self.scaler.unscale_(optimizer)
+        """In manual optimisation Lightning would clip the scaled gradients, and it refuses a fused optimizer."""
+        if self.scaler is not None and clip_val > 0:
+            self.scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
         Precision.clip_gradients(self, optimizer, clip_val, *args, **kwargs)
 
     @override

@@ -13,7 +13,17 @@ from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
-from .._lightning import PACKAGE, CheckpointIO, PyTorchProfiler, Strategy, Trainer, WrappingCheckpointIO, is_overridden
+from .._internals import averaging
+from .._lightning import (
+    PACKAGE,
+    CheckpointIO,
+    MisconfigurationException,
+    PyTorchProfiler,
+    Strategy,
+    Trainer,
+    WrappingCheckpointIO,
+    is_overridden,
+)
 from ..plugins import HPUCheckpointIO, HPUPrecisionPlugin
 from ..profiler.profiler import repair_export
 
@@ -38,6 +48,11 @@ class CardHooks(Strategy):
     @property
     def refused_switches(self) -> Mapping[str, str]:
         """The reason for each switch that does not combine with this strategy."""
+        return {}
+
+    @property
+    def refused_callbacks(self) -> Mapping[type, str]:
+        """The reason and the remedy for each kind of callback that does not work under this strategy."""
         return {}
 
     @property
@@ -72,8 +87,21 @@ class CardHooks(Strategy):
 
     @override
     def setup_environment(self) -> None:
+        self.check_callbacks()
         self.take_card()
         super().setup_environment()
+
+    def check_callbacks(self) -> None:
+        trainer: Any = _internals.attached_trainer(self.lightning_module)
+        if trainer is None or trainer.state.fn != "fit":
+            return
+        averaging.require_whole_model(trainer)
+        for callback in trainer.callbacks:
+            for kind, reason in self.refused_callbacks.items():
+                if isinstance(callback, kind):
+                    raise MisconfigurationException(
+                        f"{kind.__name__} does not work under {type(self).__name__}: {reason}."
+                    )
 
     def take_card(self) -> None:
         self.check_switches()  # again: they may have changed since the Trainer was built

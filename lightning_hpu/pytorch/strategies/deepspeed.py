@@ -2,20 +2,24 @@
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import nn
 from typing_extensions import override
 
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspeed_setup, deepspeed_weights
-from lightning_hpu._core.sharding.shards import is_zero_partitioned
+from lightning_hpu._core.patching import replaced
+from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspeed_setup, deepspeed_weights, shards
+from lightning_hpu._core.sharding.deepspeed_edits import Edits
+from lightning_hpu._core.sharding.deepspeed_gradients import WholeGradients
+from lightning_hpu._core.sharding.deepspeed_guard import PartitionGuard
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
+from .._internals import averaging
 from .._lightning import (
     DDPStrategy,
     DeepSpeedStrategy,
@@ -23,6 +27,7 @@ from .._lightning import (
     MisconfigurationException,
     Trainer,
     format_precision_config,
+    pl,
     rank_zero_warn,
     validate_deepspeed_folder,
 )
@@ -49,7 +54,13 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
     precision_class = HPUDeepSpeedPrecisionPlugin
     config: dict[str, Any]
 
-    def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        gaudi_config: GaudiConfig | str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        **kwargs: Any,
+    ) -> None:
         if given := [name for name in _FOR_INFERENCE if name in kwargs]:
             raise MisconfigurationException(
                 f"{given} belong to DeepSpeed's inference engine, which this strategy does not start. Call"
@@ -57,10 +68,17 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
             )
         deepspeed_setup.import_for_hpu()
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
-        self._forward_redirection = _ThroughEngine()
+        self._forward_redirection, self._start_method = _ThroughEngine(), start_method
         if "nvme" in (self.remote_device, self._offload("optimizer"), self._offload("param")):
             raise MisconfigurationException('DeepSpeed has no NVMe offload on Gaudi. Offload to "cpu" instead.')
         self._trained: Any = None  # the last engine with an optimizer, which writes the checkpoints
+        self._edits: Any = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the engine, which holds process groups."""
+        state = super().__getstate__()
+        state.update(_model=self.lightning_module, _trained=None, _edits=None, _optimizers=[], lr_scheduler_configs=[])
+        return state
 
     @property
     @override
@@ -83,6 +101,21 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
             refused |= dict.fromkeys(("use_hpu_graphs", "torch_compile"), "stage 3 gathers weights inside every layer")
         return refused
 
+    @property
+    @override
+    def refused_callbacks(self) -> Mapping[type, str]:
+        instead = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
+        has_own_optimizer = "it needs a PyTorch optimizer, and DeepSpeed has its own"
+        refused: dict[type, str] = {
+            pl.callbacks.BaseFinetuning: f"ZeRO partitions only what is not frozen at the start. {instead}",
+            pl.callbacks.GradientAccumulationScheduler: f"DeepSpeed accumulates a fixed number of batches. {instead}",
+            pl.callbacks.LearningRateFinder: f"{has_own_optimizer}. {instead}",
+            pl.callbacks.StochasticWeightAveraging: f"{has_own_optimizer}. {instead}, or `WeightAveraging`",
+        }
+        if self.zero_stage_3:
+            refused[pl.callbacks.ModelPruning] = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
+        return refused
+
     # Set-up
 
     @override
@@ -96,9 +129,11 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         deepspeed_config.reconcile(self.config, self.lightning_module.trainer)
         scaling = ("loss_scale", "loss_scale_window", "min_loss_scale", "initial_scale_power", "hysteresis")
         format_precision_config(self.config, self.precision_plugin.precision, *(getattr(self, s) for s in scaling))
+        deepspeed_config.validate(self.config)
 
     @override
     def setup_environment(self) -> None:
+        self.check_callbacks()
         self.take_card()
         DDPStrategy.setup_environment(self)  # Lightning's DeepSpeed strategy would demand a GPU
 
@@ -119,10 +154,14 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         super().setup(trainer)
         # Buffers that the engine allocates in inference mode could never be trained with.
         _internals.evaluate_without_inference_mode(trainer)
+        self.runtime.keep_until_undone(averaging.on_whole_weights(trainer))
+        if self.zero_stage_3:
+            shards.accept_whole_weights(trainer.lightning_module)
+            self.runtime.keep_until_undone(PartitionGuard(trainer.lightning_module))
 
     @override
     def setup_optimizers(self, trainer: Trainer) -> None:
-        self._trained = None
+        self._trained = self._edits = None
         DeepSpeedStrategy.setup_optimizers(self, trainer)
 
     @override
@@ -136,19 +175,39 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         if self.zero_stage_3:
             deepspeed_setup.partition(model, self.config, self.remote_device)
         self.model_to_device()
-        super().init_deepspeed()
+        # Not through Lightning's method, which refuses clipping by value and warns that the hook for it has no effect.
+        if model.trainer.training:
+            self._initialize_deepspeed_train(model)
+        else:
+            self._initialize_deepspeed_inference(model)
 
     @override
     def _init_optimizers(self) -> Any:
-        optimizer, scheduler = super()._init_optimizers()
-        self.runtime.check_optimizers([optimizer])
-        self.runtime.fuse(optimizer)
-        return optimizer, scheduler
+        assert self.lightning_module is not None
+        optimizers, schedulers = _internals.new_optimizers(self.lightning_module)
+        is_zero = bool(self.config.get("zero_optimization", {}).get("stage"))
+        deepspeed_setup.check_optimizers(optimizers, schedulers, is_zero=is_zero)
+        self.runtime.check_optimizers(optimizers)
+        self.runtime.fuse(optimizers[0])
+        return optimizers[0], schedulers[0] if schedulers else None
 
     @override
-    def _initialize_deepspeed_train(self, model: nn.Module) -> None:
+    def _initialize_deepspeed_train(self, model: Any) -> None:
         super()._initialize_deepspeed_train(model)
-        self._trained = self.model
+        self._trained = engine = self.deepspeed_engine
+        self._edits = Edits(engine)
+        # The Trainer's limit comes through `configure_gradient_clipping`, which may pass it on or not.
+        gradients = WholeGradients(engine, 0 if model.trainer.gradient_clip_val else engine.gradient_clipping())
+        precision: Any = self.precision_plugin
+        precision.gradient_access, precision.is_manual = gradients, not model.automatic_optimization
+
+        def step(stock: Callable[..., None], **options: Any) -> None:
+            gradients.before_step()
+            with self._edits.around_step():
+                stock(**options)
+
+        self.runtime.keep_until_undone(replaced(engine, "step", step))
+        self.runtime.keep_until_undone(replaced(engine.optimizer, "zero_grad", gradients.zero_grad))
 
     @override
     def _initialize_deepspeed_inference(self, model: nn.Module) -> None:
@@ -181,6 +240,8 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         if self.model is not self.lightning_module:
             self.deepspeed_engine.empty_partition_cache()
             self.deepspeed_engine.destroy()  # or its hooks would fire beside those of the next engine
+            if self.model is self._trained:
+                self._edits.release()
         super().teardown()
 
     # Checkpoints
@@ -200,45 +261,48 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         return False
 
     @override
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        assert self.lightning_module is not None
+        state = super().lightning_module_state_dict()
+        state.update(deepspeed_weights.with_partitioned(state, self.lightning_module))
+        return state
+
+    @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
         module = self.lightning_module
         assert module is not None
+        checkpoint["state_dict"].update(deepspeed_weights.with_partitioned(checkpoint["state_dict"], module))
         if not checkpoint.get("optimizer_states") or getattr(self._trained, "module", None) is not module:
-            own = module.state_dict(keep_vars=True)
-            weights = checkpoint["state_dict"]
-            weights.update({name: own[name] for name in weights if is_zero_partitioned(own.get(name))})
             checkpoint.pop("optimizer_states", None)
             checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
             return
-        # The engine knows the parameters by identity, and in lazy mode each move has replaced them.
-        self._trained.param_names.update({p: name for name, p in self._trained.module.named_parameters()})
-        rest = {key: value for key, value in checkpoint.items() if key not in ("state_dict", "optimizer_states")}
-        with checkpoints.new_folder(filepath, storage_options, marker="zero_to_fp32.py") as folder:
-            self._trained.save_checkpoint(
-                folder, deepspeed_weights.TAG, rest, exclude_frozen_parameters=self.exclude_frozen_parameters
-            )
+        self._edits.take()
+        with checkpoints.new_folder(filepath, storage_options, marker=deepspeed_weights.MARKER) as folder:
+            deepspeed_weights.write(self._trained, checkpoint, folder, exclude_frozen=self.exclude_frozen_parameters)
 
     @override
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
         path = self.broadcast(checkpoint_path)
-        if not self.restore_checkpoint_after_setup:
+        is_resuming = self.restore_checkpoint_after_setup
+        if not is_resuming:
             self._trained = None
             if not os.path.isdir(path):
                 return load_mapped(self.checkpoint_io, path, weights_only)
-            validate_deepspeed_folder(path)
-            return deepspeed_weights.read(Path(path))
         if os.path.isfile(path):
             raise MisconfigurationException(
                 f"{path} is a single file, but DeepSpeed resumes from the folder that it wrote. To take the weights"
                 " and the progress from it and restart the optimizer, pass `load_full_weights=True` to the strategy."
             )
-        return super().load_checkpoint(path)
+        validate_deepspeed_folder(path)
+        checkpoints.refuse_if_weights_only(path, weights_only)
+        if is_resuming:
+            return deepspeed_weights.resume(self._trained, Path(path))
+        return deepspeed_weights.read(Path(path), lazily=True)
 
     @override
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         assert self.lightning_module is not None
-        if not self.restore_checkpoint_after_setup:
-            deepspeed_weights.load(self.lightning_module, checkpoint["state_dict"], strict)
+        deepspeed_weights.load(self.lightning_module, checkpoint["state_dict"], strict)
 
 
 class _ThroughEngine(ForwardRedirection):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class FastDDPStrategy(DDPStrategy):
         broadcast_buffers: Give every rank the buffers of rank 0, as DDP does: the saved ones before each optimizer
             step, and all of them before validation and after training.
         overlap: Average a large buffer in a few slices, each as soon as the backward pass has filled it.
+        start_method: How the ranks start: `"popen"` runs the script again, and the others are `multiprocessing`'s.
     """
 
     strategy_name = "fast_ddp"
@@ -43,6 +44,8 @@ class FastDDPStrategy(DDPStrategy):
     # The hooks of `RankHooks` that suit any device.
     _configure_launcher = RankHooks._configure_launcher
     reduce: Any = RankHooks.reduce
+    explain = RankHooks.explain
+    on_train_end = RankHooks.on_train_end
 
     def __init__(
         self,
@@ -57,6 +60,7 @@ class FastDDPStrategy(DDPStrategy):
         wire_dtype: torch.dtype = torch.float32,
         broadcast_buffers: bool = True,
         overlap: bool = True,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
         check_wire_dtype(wire_dtype)
         super().__init__(
@@ -67,6 +71,7 @@ class FastDDPStrategy(DDPStrategy):
             precision_plugin,
             process_group_backend=process_group_backend,
             timeout=timeout,
+            start_method=start_method,
         )
         self._gradients = GradientAverager(wire_dtype)
         self._wire_dtype, self._broadcast_buffers, self._overlap = wire_dtype, broadcast_buffers, overlap
@@ -132,13 +137,10 @@ class FastDDPStrategy(DDPStrategy):
             self._has_stepped = False
             self._saved_buffers.broadcast()
 
-    @override
-    def on_validation_start(self) -> None:
+    def share_buffers(self) -> None:
         assert self.model is not None
         if self._broadcast_buffers:
             buffers.broadcast(self.model.buffers())
-
-    on_train_end = on_validation_start
 
     @override
     def teardown(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
@@ -20,14 +20,17 @@ from lightning_hpu._core.sharding.fsdp_model import Policy
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
+from .._internals import averaging
 from .._lightning import (
     Accelerator,
     CheckpointIO,
     ClusterEnvironment,
     DDPStrategy,
+    MisconfigurationException,
     Precision,
     Trainer,
     default_pg_timeout,
+    pl,
     update_properties,
 )
 from ..plugins import HPUFSDPPrecision
@@ -51,6 +54,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         sharding_strategy: `"FULL_SHARD"`; `"SHARD_GRAD_OP"` keeps weights gathered from the forward to the backward
             pass; `"HYBRID_SHARD"` shards within each node and replicates across nodes.
         state_dict_type: `"full"` saves an ordinary file from rank 0; `"sharded"` a folder that all ranks write.
+        start_method: How the ranks start: `"popen"` runs the script again, and the others are `multiprocessing`'s.
     """
 
     strategy_name = "hpu_fsdp"
@@ -75,6 +79,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         state_dict_type: Literal["full", "sharded"] = "full",
         *,
         gaudi_config: GaudiConfig | str | None = None,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
         recomputed = activation_checkpointing_policy or activation_checkpointing
         self._sharder = fsdp.Sharder(
@@ -88,6 +93,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
             precision_plugin,
             process_group_backend=process_group_backend,
             timeout=timeout,
+            start_method=start_method,
             gaudi_config=gaudi_config,
         )
         self._forward_redirection = _run_inside_root  # type: ignore[assignment]
@@ -101,6 +107,15 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
     @override
     def refused_switches(self) -> Mapping[str, str]:
         return fsdp.REFUSED_SWITCHES
+
+    @property
+    @override
+    def refused_callbacks(self) -> Mapping[type, str]:
+        return {pl.callbacks.ModelPruning: 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'}
+
+    @override
+    def explain(self, error: Exception) -> str | None:
+        return fsdp.explain(error)
 
     @override
     def check_switches(self) -> None:
@@ -127,6 +142,14 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         super().setup(trainer)
         # Buffers that FSDP allocates in inference mode could never be trained with.
         _internals.evaluate_without_inference_mode(trainer)
+        if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
+            raise MisconfigurationException('LBFGS needs all weights as one vector. Use `strategy="hpu_fast_ddp"`.')
+        precision: Any = self.precision_plugin
+        precision.gradient_access = fsdp.WholeScalars()
+        precision.is_manual = not trainer.lightning_module.automatic_optimization
+        self.runtime.keep_until_undone(averaging.on_whole_weights(trainer, self.model.reshard_all))
+        # A backward pass of the user's own, as for a gradient penalty, leaves a graph that still needs the weights.
+        self.model.reshard_after_backward(False)
 
     @override
     def model_to_device(self) -> None:
@@ -147,21 +170,24 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
     @override
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         assert self.lightning_module is not None
-        if self.lightning_module.automatic_optimization:
+        if not self.lightning_module.automatic_optimization:  # still inside the step, so the root has yet to see it
+            closure_loss = self.model(lambda: closure_loss)
+        self.model.reshard_after_backward(True)
+        try:
             return super().backward(closure_loss, *args, **kwargs)
-        # Still inside the step, so the root has yet to see the loss.
-        return super().backward(self.model(lambda: closure_loss), *args, **kwargs)
+        finally:
+            self.model.reshard_after_backward(False)
 
     @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.model.reshard()
+        self.model.reshard_all()
         return super().optimizer_step(*args, **kwargs)
 
     @override
-    def on_validation_end(self) -> None:
-        self.model.reshard()
-
-    on_test_end = on_predict_end = on_train_end = on_validation_end
+    def teardown(self) -> None:
+        if self.model is not self.lightning_module:
+            self.model.reshard_all()
+        super().teardown()
 
     # Checkpoints
 
@@ -183,6 +209,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         path = self.broadcast(checkpoint_path)
         if not os.path.isdir(path):
             return load_mapped(self.checkpoint_io, path, weights_only)
+        checkpoints.refuse_if_weights_only(path, weights_only)
         checkpoint = load_mapped(self.checkpoint_io, fsdp_checkpoint.meta_file(path), weights_only)
         optimizers = self.optimizers if self.model.module.trainer.state.fn == "fit" else []
         fsdp_checkpoint.read_shards(self._parts(checkpoint, optimizers), path)
@@ -196,16 +223,13 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
             yield Part(f"optimizer_{number}", state, optimizer)
 
     @override
-    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.model.module.load_state_dict(
-            fsdp_checkpoint.split(checkpoint["state_dict"], self.model.module), strict=strict
-        )
-
-    @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
             optimizer.load_state_dict(fsdp_checkpoint.split(state, optimizer))
 
 
-def _run_inside_root(root: nn.Module, module: nn.Module, step: str, *args: Any, **kwargs: Any) -> Any:
-    return root(lambda: getattr(module, step)(*args, **kwargs))
+def _run_inside_root(root: Any, module: nn.Module, step: str, *args: Any, **kwargs: Any) -> Any:
+    output = root(lambda: getattr(module, step)(*args, **kwargs))
+    if step != "training_step":  # no backward pass will
+        root.reshard_all()
+    return output

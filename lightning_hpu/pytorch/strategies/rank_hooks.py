@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.distributed import buffers, collectives
 
-from .. import _internals
-from .._lightning import DDPStrategy, MisconfigurationException, reset_seed
-from .launcher import SupervisingLauncher, join_process_group
+from .._lightning import DDPStrategy, reset_seed
+from .launcher import SpawningLauncher, SupervisingLauncher, choose_launcher, join_process_group
 
 
 class RankHooks(DDPStrategy):
@@ -18,7 +16,7 @@ class RankHooks(DDPStrategy):
 
     @override
     def _configure_launcher(self) -> None:
-        self._launcher = SupervisingLauncher.for_strategy(self, self._start_method)
+        self._launcher = choose_launcher(self, self._start_method, SupervisingLauncher, SpawningLauncher)
 
     @override
     def setup_distributed(self) -> None:
@@ -35,17 +33,15 @@ class RankHooks(DDPStrategy):
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         return collectives.all_reduce(tensor, self.root_device, group, reduce_op)
 
-    @override
-    def on_validation_start(self) -> None:
-        if not getattr(self, "shards_weights", False):
-            return
+    def share_buffers(self) -> None:
+        """Give every rank the buffers of rank 0, before validation and after training."""
         assert self.lightning_module is not None
-        counts: list[Any] = [None] * self.world_size
-        dist.all_gather_object(counts, _internals.batches_per_loader(self.lightning_module.trainer))
-        if any(count != counts[0] for count in counts):
-            raise MisconfigurationException(
-                f"The ranks have {counts} batches, but with sharded weights each step needs all of them, and one would"
-                " wait forever. Give the loader a `DistributedSampler`, which pads, or pad the data."
-            )
+        buffers.broadcast(self.lightning_module.buffers())
 
-    on_test_start = on_predict_start = on_validation_start
+    @override
+    def on_train_end(self) -> None:
+        self.share_buffers()
+
+    def explain(self, error: Exception) -> str | None:
+        """The cause and the remedy, if this is a library's error that follows from the choice of strategy."""
+        return None

@@ -1,3 +1,5 @@
+"""Puts a function in front of a method or of another function."""
+
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -1,0 +1,144 @@
+"""Keeps ranks together whose data has unequal lengths, as iterable data that shards itself has."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.fabric.utilities.rank_zero import rank_zero_warn
+
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed.store import Exchange
+from lightning_hpu._core.kernels import dispatch
+
+_MOST_COUNTED, _COUNTING_SECONDS = 1000, 5.0  # what is left of a stream may be endless
+_END = object()
+
+
+def until_shortest(batches: Iterator[Any], exchange: Exchange, *, is_new_epoch: bool) -> Iterator[Any]:
+    """This rank's training batches, for as long as every rank has one."""
+    is_first = is_new_epoch
+    while True:
+        batch = next(batches, _END)
+        present = exchange.gather(batch is not _END)
+        if not all(present):
+            break
+        is_first = False
+        yield batch
+    if any(present):
+        if is_first:
+            refuse_empty_rank(present.index(False))
+        report_left(exchange.gather("0" if batch is _END else _count_with_one_taken(batches)))
+
+
+def refuse_empty_rank(rank: int) -> NoReturn:
+    raise MisconfigurationException(
+        f"Rank {rank} has no training batches, and each step needs all ranks. Split the data into at least as many"
+        " parts as there are ranks."
+    )
+
+
+def report_left(counts: Sequence[int | str]) -> None:
+    left = ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(counts) if str(count) != "0")
+    rank_zero_warn(f"The ranks' training data is unequal, so an epoch ends with the shortest. Batches left: {left}.")
+
+
+def _count_with_one_taken(batches: Iterator[Any]) -> str:
+    count, deadline = 1, time.monotonic() + _COUNTING_SECONDS
+    for _ in batches:
+        count += 1
+        if count >= _MOST_COUNTED or time.monotonic() > deadline:
+            return f"at least {count}"
+    return str(count)
+
+
+class Evaluation:
+    """One pass over some loaders, in which every rank runs all of its own batches.
+
+    Once a rank has run out, a collective in another's step would wait for ever. So it is refused, on all ranks.
+
+    Args:
+        counts: For each loader, every rank's number of batches, or None where that is not known.
+        needs_all_ranks: Each step is a collective, as it is with sharded weights.
+    """
+
+    def __init__(
+        self, counts: Sequence[Sequence[float | None]], exchange: Exchange, device_type: str, *, needs_all_ranks: bool
+    ) -> None:
+        self._counts, self._exchange, self._needs_all_ranks = counts, exchange, needs_all_ranks
+        self._dispatch_key = device_type.upper()
+        self._guard: torch.library.Library | None = None
+        self._loader, self._steps = 0, 0
+        self._have_parted = False  # in the current loader
+        self.has_idle_rank = False  # one that had no batch of a loader at all
+        for of_ranks in counts:
+            if needs_all_ranks and _are_known_to_differ(of_ranks):
+                _refuse_sharded(f"The ranks have {[list(own) for own in zip(*counts, strict=True)]} batches")
+
+    def before_step(self, loader: int) -> None:
+        while self._loader < loader:
+            self._finish_loader()
+        if not self._have_parted:
+            self._compare(has_batch=True)
+            if self._have_parted:
+                self._guard_collectives()
+        self._steps += 1
+
+    def finish(self) -> None:
+        while self._loader < len(self._counts):
+            self._finish_loader()
+
+    def release(self) -> None:
+        if self._guard is not None:
+            torch_internals.unregister(self._guard)
+            self._guard = None
+
+    def _compare(self, *, has_batch: bool) -> None:
+        counts = self._counts[self._loader]
+        if None in counts:
+            present = self._exchange.gather(has_batch)
+        else:
+            present = [self._steps < (count or 0) for count in counts]
+        self._have_parted = any(present) and not all(present)
+        self.has_idle_rank |= self._have_parted and self._steps == 0
+        if self._have_parted and self._needs_all_ranks:
+            _refuse_sharded(f"Rank {present.index(False)} has {self._steps} batches and others have more")
+
+    def _finish_loader(self) -> None:
+        if not self._have_parted:
+            self._compare(has_batch=False)
+        self.release()
+        if self._have_parted or _are_known_to_differ(self._counts[self._loader]):
+            self._meet(made_collective=False)
+        self._loader, self._steps, self._have_parted = self._loader + 1, 0, False
+
+    def _guard_collectives(self) -> None:
+        self._guard = torch.library.Library("c10d", "IMPL")
+        for op in torch_internals.overloads("c10d::"):
+            dispatch.wrap(self._guard, op, self._dispatch_key, self._guarded)
+
+    def _guarded(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if dist.get_world_size() in torch_internals.sizes_of_process_groups(args):
+            self._meet(made_collective=True)
+        return collective(*args, **kwargs)
+
+    def _meet(self, *, made_collective: bool) -> None:
+        if any(self._exchange.gather(made_collective)):
+            raise MisconfigurationException(
+                "The ranks have unequal numbers of batches, and a step made a collective call after one had run out."
+                " Use `all_gather`, and `sync_dist=True` with `on_step=True`, only at the end of the epoch. Or load"
+                " the data with `StaticLoader`, which gives every rank equally many batches."
+            )
+
+
+def _are_known_to_differ(counts: Sequence[float | None]) -> bool:
+    return None not in counts and len(set(counts)) > 1
+
+
+def _refuse_sharded(finding: str) -> NoReturn:
+    raise MisconfigurationException(
+        f"{finding}, but with sharded weights each step needs all of them, and one would wait forever. Load the data"
+        ' with `StaticLoader` or a `DistributedSampler`, which pad, or use `strategy="hpu_deepspeed_stage_2"`.'
+    )

@@ -1,0 +1,56 @@
+"""DeepSpeed steps a copy of the weights, which it takes once. This tells it what has changed in the model since."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.sharding import deepspeed_internals, shards
+
+
+class Edits:
+    def __init__(self, engine: Any) -> None:
+        self._optimizer = engine.optimizer
+        self._parameters = dict(engine.module.named_parameters())
+        self._frozen = {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
+        self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
+        # Stages 1 and 2 have made the parameters views of a flat buffer.
+        self._views = [(p, p.data) for p in self._trained if engine.zero_optimization_stage() in (1, 2)]
+
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        self._refuse_unfrozen()
+        self.take()
+        # To DeepSpeed a parameter that was frozen midway has a gradient of zero, so momentum and decay would move it.
+        frozen = [(p, shards.whole(p).clone()) for p in self._trained if not p.requires_grad]
+        yield
+        for parameter, values in frozen:
+            shards.assign(parameter, values)
+
+    @torch.no_grad()
+    def take(self) -> None:
+        for parameter, view in self._views:
+            if not torch_internals.share_memory(parameter, view):  # after `parameter.data = ...`
+                view.copy_(parameter)
+        for master, weights in deepspeed_internals.masters_and_weights(self._optimizer):
+            shards.take_changes(master, weights)
+
+    def release(self) -> None:
+        """Before the model leaves the card."""
+        self.take()
+        for parameter, _ in self._views:
+            deepspeed_internals.forget_engine(parameter)
+        self._views = []
+
+    def _refuse_unfrozen(self) -> None:
+        for name, parameter in self._parameters.items():
+            if not parameter.requires_grad:
+                self._frozen.add(name)
+            elif name in self._frozen:
+                raise MisconfigurationException(
+                    f"`{name}` was frozen and now has `requires_grad`, but ZeRO partitions the trained parameters only"
+                    ' once. Unfreeze it between two `fit` calls, or use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`.'
+                )

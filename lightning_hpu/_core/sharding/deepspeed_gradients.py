@@ -1,0 +1,154 @@
+"""ZeRO keeps gradients in partitions of its own, and leaves `parameter.grad` empty. This fills it in for hooks."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from lightning_hpu._core import clipping
+from lightning_hpu._core.distributed.store import Exchange
+from lightning_hpu._core.sharding import deepspeed_internals
+from lightning_hpu._core.sharding.shards import is_zero_partitioned
+
+_GET, _SET = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
+_PATIENCE = timedelta(seconds=30)  # the ranks have just finished a backward pass together
+
+
+class WholeGradients(TorchFunctionMode):
+    """Within this context, `parameter.grad` is the whole, averaged gradient, and edits of it reach the optimizer.
+
+    `max_norm` is a limit that holds in every step, or 0.
+    """
+
+    def __init__(self, engine: Any, max_norm: float) -> None:
+        super().__init__()
+        self._engine, self._standing_max_norm = engine, max_norm
+        self._trained = {id(p): p for p in engine.module.parameters() if p.requires_grad}
+        self._exchange = Exchange("gradients", _PATIENCE)
+        self._gathered: dict[int, Tensor] = {}
+        self._max_norm = 0.0  # asked for in this step, and left to the engine unless a gradient is read
+        self._has_gradients = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or not (func in (_GET, _SET) and self._is_partitioned_for_user(args[0])):
+            return func(*args, **(kwargs or {}))
+        gradient = self._read(args[0])
+        if func == _GET:
+            return gradient
+        self._gathered[id(args[0])] = torch.zeros_like(gradient) if args[1] is None else args[1]
+        return None
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if others := sorted(set(options) - {"retain_graph"}):
+            raise MisconfigurationException(f'DeepSpeed\'s backward pass takes no {others}. Use "hpu_fast_ddp".')
+        self._apply_max_norm()
+        self._write_back()
+        # Lightning has divided the loss by the number of accumulated batches already.
+        self._engine.backward(loss, scale_wrt_gas=False, **options)
+        self._has_gradients = True
+
+    def clip_by_norm(self, max_norm: float) -> None:
+        self._max_norm = min(max_norm, self._max_norm or max_norm)
+        if self._gathered or not hasattr(self._engine.optimizer, "clip_grad"):
+            self._apply_max_norm()
+
+    def clip_by_value(self, limit: float) -> None:
+        self._apply_max_norm()
+        self._write_back()
+        for parameter in self._trained.values():
+            gradient = self._gather(parameter)
+            gradient.copy_(gradient.clamp(-limit, limit).where(gradient.isfinite(), gradient))  # overflow must show
+            self._write_back()
+
+    def zero_grad(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._has_gradients and self._engine.zero_optimization_stage() in (1, 2):
+            raise MisconfigurationException(
+                "ZeRO 1 and 2 cannot discard gradients, so `zero_grad` must not come between `manual_backward` and the"
+                ' optimizer\'s step. Use `strategy="hpu_deepspeed_stage_3"` or `"hpu_fsdp"`.'
+            )
+        self._gathered, self._max_norm, self._has_gradients = {}, 0.0, False
+        stock(*args, **kwargs)
+
+    def before_step(self) -> None:
+        if self._standing_max_norm:
+            self.clip_by_norm(self._standing_max_norm)
+        self._write_back()
+        if hasattr(self._engine.optimizer, "clip_grad"):
+            self._engine.optimizer.clip_grad = self._max_norm
+        self._max_norm, self._has_gradients = 0.0, False
+
+    def _is_partitioned_for_user(self, tensor: Tensor) -> bool:
+        is_partitioned = self._has_gradients and id(tensor) in self._trained and self._engine.zero_optimization()
+        return (
+            is_partitioned and tensor.requires_grad and tensor.grad is None and deepspeed_internals.is_called_by_user()
+        )
+
+    def _read(self, parameter: Tensor) -> Tensor:
+        if not self._engine.is_gradient_accumulation_boundary():
+            raise MisconfigurationException(
+                "Under ZeRO 2 and 3, `parameter.grad` exists only once all batches of an optimizer step have run. Read"
+                ' it in `on_before_optimizer_step`, or use `strategy="hpu_fast_ddp"`.'
+            )
+        if not self._gathered:
+            self._require_all_ranks()
+        self._apply_max_norm()
+        return self._gather(parameter)
+
+    def _require_all_ranks(self) -> None:
+        try:
+            self._exchange.gather(None)
+        except RuntimeError:
+            raise MisconfigurationException(
+                f"Rank {dist.get_rank()} reads `parameter.grad` and others do not, but under ZeRO each rank has only a"
+                ' part of it. Read it on every rank, or use `strategy="hpu_fast_ddp"`.'
+            ) from None
+
+    def _apply_max_norm(self) -> None:
+        max_norm, self._max_norm = self._max_norm, 0.0
+        if max_norm:
+            gradients = [self._gather(parameter) for parameter in self._trained.values()]
+            scale = clipping.scale_for(torch.stack([gradient.norm() for gradient in gradients]).norm(), max_norm)
+            for gradient in gradients:
+                gradient.mul_(scale)
+
+    @torch.no_grad()
+    def _gather(self, parameter: Tensor) -> Tensor:
+        from deepspeed.utils import safe_get_full_grad
+
+        if id(parameter) not in self._gathered:
+            scaled = safe_get_full_grad(parameter)
+            if scaled is None:  # frozen since, or unused
+                scaled = parameter.new_zeros(getattr(parameter, "ds_shape", parameter.shape))
+            self._gathered[id(parameter)] = scaled.float() / deepspeed_internals.loss_scale(self._engine)
+        return self._gathered[id(parameter)]
+
+    @torch.no_grad()
+    def _write_back(self) -> None:
+        from deepspeed.utils import safe_set_full_grad
+
+        while self._gathered:
+            key, gradient = self._gathered.popitem()
+            parameter, scaled = self._trained[key], gradient * deepspeed_internals.loss_scale(self._engine)
+            if is_zero_partitioned(parameter):  # DeepSpeed cuts it into equal parts, and does not pad it first
+                scaled = torch.nn.functional.pad(scaled.flatten(), (0, -scaled.numel() % dist.get_world_size()))
+            safe_set_full_grad(parameter, scaled)
+
+
+class BackwardThroughEngine(TorchFunctionMode):
+    """For a module's own `backward` hook, whose `loss.backward()` must go through the engine."""
+
+    def __init__(self, gradients: WholeGradients) -> None:
+        super().__init__()
+        self._gradients = gradients
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not Tensor.backward:
+            return func(*args, **(kwargs or {}))
+        options = {name: value for name, value in kwargs.items() if value is not None and value is not False}
+        self._gradients.backward(args[0], **options)
+        return None

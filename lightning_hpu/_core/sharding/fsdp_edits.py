@@ -1,0 +1,74 @@
+"""While a unit runs, its parameters are gathered copies. This carries what is done to a copy back to the shard."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hpu._core import patching, torch_internals
+from lightning_hpu._core.sharding import fsdp_internals, shards
+
+
+class _GatheredParameter(nn.Parameter):
+    """A change through `.data` does not show in a tensor's version, so this notes that `.data` was asked for."""
+
+    may_have_changed = False
+
+    @property
+    def data(self) -> Tensor:
+        self.may_have_changed = True
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        self.data.copy_(values.detach())  # FSDP gathers into this memory, so it must stay
+
+
+class Link:
+    """Joins a shard and its gathered copy."""
+
+    def __init__(self, group: Any, fsdp_param: Any) -> None:
+        self._group, self._fsdp_param = group, fsdp_param
+        self._gathered: Any = None
+        self._version = 0
+        self._is_trained = fsdp_param.sharded_param.requires_grad
+        patching.replace(fsdp_param, "to_unsharded", self._gather)
+        patching.replace(fsdp_param, "to_sharded", self._release)
+
+    def share_requires_grad(self) -> None:
+        """Freezing or unfreezing either of the two holds for both."""
+        pair = [self._fsdp_param.sharded_param, *([] if self._gathered is None else [self._gathered])]
+        if any(parameter.requires_grad != self._is_trained for parameter in pair):
+            self._is_trained = not self._is_trained
+            for parameter in pair:
+                parameter.requires_grad_(self._is_trained)
+            if self._is_trained:
+                fsdp_internals.choose_gradient_types(self._group)
+
+    def _gather(self, stock: Callable[[], None]) -> None:
+        self.share_requires_grad()
+        stock()
+        gathered = self._fsdp_param.unsharded_param
+        if type(gathered) is nn.Parameter:
+            gathered.__class__ = _GatheredParameter
+        self._gathered = self._fsdp_param.unsharded_param
+        self._gathered.may_have_changed = False
+        self._version = torch_internals.version(self._gathered)
+
+    def _release(self, stock: Callable[[], None]) -> None:
+        self.share_requires_grad()
+        gathered = self._gathered
+        if type(gathered) is _GatheredParameter and (
+            gathered.may_have_changed or torch_internals.version(gathered) != self._version
+        ):
+            with torch.no_grad():
+                sharded = self._fsdp_param.sharded_param
+                shard = shards.local_part(sharded)
+                shards.take_changes(shard, shards.local_part(shards.split_like(gathered, sharded)))
+        stock()
+
+
+def link(root: nn.Module) -> dict[Any, list[Link]]:
+    """By group."""
+    return {group: [Link(group, each) for each in group.fsdp_params] for group in fsdp_internals.groups(root)}
