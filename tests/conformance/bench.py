@@ -93,6 +93,6 @@ def change(model):
     """Of the weights, whole, on every rank."""
     torch.manual_seed(0)
     start = Net().named_parameters()
-    now = {name: value for name, value in model.net.named_parameters()}
+    now = dict(model.net.named_parameters())
     with torch.no_grad():
         return nn.utils.parameters_to_vector(shards.whole(now[name]).float().cpu() - value for name, value in start)

@@ -331,7 +331,10 @@ def batch_size_finder(bench):
         def train_dataloader(self):
             return DataLoader([[torch.ones(8), torch.zeros(8)]] * 16, self.batch_size)
 
-    model, trainer = Sized(), bench.trainer(callbacks=callbacks.BatchSizeFinder("power", 1, 2, 2), max_epochs=1)
+        val_dataloader = train_dataloader
+
+    finder = callbacks.BatchSizeFinder("power", 1, 2, 2)
+    model, trainer = Sized(), bench.trainer(callbacks=finder, max_epochs=1)
     trainer.fit(model)
     return {"size": model.batch_size, "change": change(model)}
 
@@ -341,7 +344,11 @@ def stopping(bench):
     """`EarlyStopping`, `Timer`, `SpikeDetection`"""
     early = [callbacks.EarlyStopping("val_loss", min_delta=10, patience=1), callbacks.SpikeDetection(warmup=100)]
     results = bench.fit(Model(), callbacks=early, validate=True, max_epochs=5) | {"epochs": bench.last.current_epoch}
-    return results | named("timer", bench.fit(Model(), callbacks=callbacks.Timer({"seconds": 0}, "epoch")))
+    timer = callbacks.Timer({"hours": 1}, "epoch")
+    an_hour_passes = callbacks.LambdaCallback(
+        on_train_epoch_start=lambda *_: timer.load_state_dict({"time_elapsed": {"train": 3600}})
+    )
+    return results | named("timer", bench.fit(Model(), callbacks=[timer, an_hour_passes]))
 
 
 @feature
@@ -543,6 +550,16 @@ def unequal_evaluation(bench):
         own = batches if bench.ranks == 1 else (batches[:cut], batches[cut:])[models.rank()]
         (validated,) = bench.trainer().validate(Model(), models.loader(Stream(own)), verbose=False)
         results[name] = torch.tensor(validated["val_loss"])
+    parts = [batches[:2], batches[2:3], batches[3:]]
+    if bench.ranks == 2:
+        parts = [part[models.rank() :: 2] for part in parts]
+
+    class Several(Model):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            super().validation_step(batch)
+
+    validated = bench.trainer().validate(Several(), [models.loader(Stream(part)) for part in parts], verbose=False)
+    results["several"] = torch.tensor([value for metrics in validated for value in metrics.values()])
     return results
 
 

@@ -62,17 +62,25 @@ class Evaluation:
     Args:
         counts: For each loader, every rank's number of batches, or None where that is not known.
         needs_all_ranks: Each step is a collective, as it is with sharded weights.
+        after_loader: Called on all ranks with a loader's number, and with whether each of them had a batch of it.
     """
 
     def __init__(
-        self, counts: Sequence[Sequence[float | None]], exchange: Exchange, device_type: str, *, needs_all_ranks: bool
+        self,
+        counts: Sequence[Sequence[float | None]],
+        exchange: Exchange,
+        device_type: str,
+        *,
+        needs_all_ranks: bool,
+        after_loader: Callable[[int, list[bool]], None],
     ) -> None:
         self._counts, self._exchange, self._needs_all_ranks = counts, exchange, needs_all_ranks
         self._dispatch_key = device_type.upper()
         self._guard: torch.library.Library | None = None
         self._loader, self._steps = 0, 0
         self._have_parted = False  # in the current loader
-        self.has_idle_rank = False  # one that had no batch of a loader at all
+        self._had_batch: list[bool] = []
+        self._after_loader = after_loader
         for of_ranks in counts:
             if needs_all_ranks and _are_known_to_differ(of_ranks):
                 _refuse_sharded(f"The ranks have {[list(own) for own in zip(*counts, strict=True)]} batches")
@@ -102,7 +110,8 @@ class Evaluation:
         else:
             present = [self._steps < (count or 0) for count in counts]
         self._have_parted = any(present) and not all(present)
-        self.has_idle_rank |= self._have_parted and self._steps == 0
+        if self._steps == 0:
+            self._had_batch = present
         if self._have_parted and self._needs_all_ranks:
             _refuse_sharded(f"Rank {present.index(False)} has {self._steps} batches and others have more")
 
@@ -112,6 +121,7 @@ class Evaluation:
         self.release()
         if self._have_parted or _are_known_to_differ(self._counts[self._loader]):
             self._meet(made_collective=False)
+        self._after_loader(self._loader, self._had_batch)
         self._loader, self._steps, self._have_parted = self._loader + 1, 0, False
 
     def _guard_collectives(self) -> None:

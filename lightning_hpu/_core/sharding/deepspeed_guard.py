@@ -36,6 +36,13 @@ class PartitionGuard(TorchFunctionMode):
             if parameter is not None and stands_for_it and result is not args[0] and is_called_by_user():
                 self._sources[result] = parameter
             return result
+        if kwargs and kwargs.get("create_graph"):
+            raise MisconfigurationException(
+                "ZeRO 3 cannot differentiate twice (`create_graph=True`, as in a gradient penalty). Use"
+                ' `strategy="hpu_deepspeed_stage_2"` or `"hpu_fsdp"`.'
+            )
+        if name == "copy_" and not args[0].numel() and self._is_placeholder(args[1]):
+            return args[0]
         if func == _SET_DATA:
             if self._parameter_behind(args[1]) is not args[0]:  # as it is in `Module.to`
                 self._check(args[0], is_changed=True)
@@ -50,6 +57,10 @@ class PartitionGuard(TorchFunctionMode):
         if id(value) in self._names:
             return value
         return self._sources.get(value) if self._sources and isinstance(value, Tensor) else None
+
+    def _is_placeholder(self, value: Any) -> bool:
+        """Such as `load_state_dict` gets from us for a weight that has been loaded."""
+        return isinstance(value, Tensor) and not value.numel() and self._parameter_behind(value) is None
 
     def _check(self, value: Any, *, is_changed: bool) -> None:
         parameter = self._parameter_behind(value)

@@ -108,8 +108,6 @@ class WholeScalars(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if DTensor not in types:
-            return result
         if type(result) in (tuple, list):
             return type(result)(map(_whole_if_scalar, result))
         return _whole_if_scalar(result)

@@ -1,11 +1,13 @@
 """Named functions over FSDP's private state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+
+from lightning_hpu._core import patching
 
 
 def groups(root: nn.Module) -> Iterator[Any]:
@@ -41,3 +43,12 @@ def _finalize_backward(group: Any) -> None:
         group.device_handle.current_stream().wait_event(prefetch.all_gather_event)
         group._all_gather_result = prefetch._replace(all_gather_event=None)
     type(group).finalize_backward(group)
+
+
+def before_backward_of_each_unit(root: nn.Module, action: Callable[[], None]) -> None:
+    def pre_backward(stock: Callable[..., None], *args: Any) -> None:
+        action()
+        stock(*args)
+
+    for group in groups(root):
+        patching.replace(group, "pre_backward", pre_backward)

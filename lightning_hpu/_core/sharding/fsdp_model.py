@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -28,6 +29,7 @@ class Root(nn.Module):
         super().__init__()
         self.module = module
         self.units: list[Any] = []  # itself among them
+        self._has_backward_graph = False
 
     def reshard_all(self) -> None:
         for unit in self.units:
@@ -36,6 +38,24 @@ class Root(nn.Module):
     def reshard_after_backward(self, is_wanted: bool) -> None:
         for unit in self.units:
             unit.set_reshard_after_backward(is_wanted, recurse=False)
+
+    def note_backward(self) -> None:
+        self._has_backward_graph |= torch.is_grad_enabled()  # that is `create_graph=True`
+
+    @contextmanager
+    def last_backward(self) -> Iterator[None]:
+        """The graph of an earlier backward pass, as of a gradient penalty, reads weights at times unknown to FSDP."""
+        if self._has_backward_graph:
+            for unit in self.units:
+                unit.unshard()
+        self.reshard_after_backward(not self._has_backward_graph)
+        try:
+            yield
+        finally:
+            self.reshard_after_backward(False)
+        if self._has_backward_graph:
+            self.reshard_all()
+        self._has_backward_graph = False
 
     def forward(self, step: Callable[[], Any]) -> Any:
         """The step's inputs stay out of FSDP's sight, which would move to the card what was left on the host."""
@@ -65,6 +85,7 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     for unit in root.units:
         unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
     fsdp_internals.wait_for_prefetch_on_own_stream(root)
+    fsdp_internals.before_backward_of_each_unit(root, root.note_backward)
     for parameter in whole:
         _average_whole_parameter(parameter)
     _gather_root_for(owners, root)

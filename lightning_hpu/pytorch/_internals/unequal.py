@@ -70,7 +70,7 @@ class _Training:
             return
         prefetched = getattr(fetcher, "batches", [])
         is_new_epoch = self._loop.epoch_loop.batch_progress.current.ready == 0
-        own = itertools.chain(prefetched, fetcher.iterator)
+        own = itertools.chain(prefetched, iter(fetcher.iterator.__next__, None))  # its own `__iter__` starts again
         fetcher.iterator = unequal.until_shortest(own, self._exchange, is_new_epoch=is_new_epoch)
         if fetcher.length is None and hasattr(fetcher, "batches"):
             fetcher.batches = list(itertools.islice(fetcher.iterator, 1))
@@ -92,6 +92,8 @@ class _Evaluating:
             step: self._step,
             "on_run_end": self._end,
         }
+        if not self._is_predicting:  # it reduces the metrics, at moments that depend on this rank's own batches
+            hooks["_store_dataloader_outputs"] = lambda _: None
         for name, hook in hooks.items():
             stack.enter_context(replaced(self._loop, name, hook))
         stack.callback(lambda: self._evaluation and self._evaluation.release())
@@ -120,6 +122,7 @@ class _Evaluating:
             self._exchange,
             strategy.root_device.type,
             needs_all_ranks=getattr(strategy, "shards_weights", False),
+            after_loader=self._store_metrics,
         )
         stock()
         if self._loop.trainer.state.fn == "fit":
@@ -131,9 +134,16 @@ class _Evaluating:
 
     def _end(self, stock: Callable[[], Any]) -> Any:
         self._evaluation.finish()
-        if self._evaluation.has_idle_rank and not self._is_predicting:
-            _add_missing_metrics(self._loop)
         return stock()
+
+    def _store_metrics(self, loader: int, had_batch: list[bool]) -> None:
+        loop = self._loop
+        if self._is_predicting or (loader and not any(had_batch)):
+            return
+        if not all(had_batch):
+            loop._results.dataloader_idx = loader if len(self._counts) > 1 else None
+            _add_missing_metrics(loop)
+        type(loop)._store_dataloader_outputs(loop)
 
 
 def _add_missing_metrics(loop: Any) -> None:

@@ -17,12 +17,14 @@ from .._internals import averaging
 from .._lightning import (
     PACKAGE,
     CheckpointIO,
+    DDPStrategy,
     MisconfigurationException,
     PyTorchProfiler,
     Strategy,
     Trainer,
     WrappingCheckpointIO,
     is_overridden,
+    pl,
 )
 from ..plugins import HPUCheckpointIO, HPUPrecisionPlugin
 from ..profiler.profiler import repair_export
@@ -53,7 +55,9 @@ class CardHooks(Strategy):
     @property
     def refused_callbacks(self) -> Mapping[type, str]:
         """The reason and the remedy for each kind of callback that does not work under this strategy."""
-        return {}
+        if not isinstance(self, DDPStrategy):
+            return {}
+        return {pl.callbacks.BatchSizeFinder: 'Lightning runs it on one card. Find the size under `"hpu_single"`'}
 
     @property
     def shards_weights(self) -> bool:

@@ -107,6 +107,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         instead = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
         has_own_optimizer = "it needs a PyTorch optimizer, and DeepSpeed has its own"
         refused: dict[type, str] = {
+            **super().refused_callbacks,
             pl.callbacks.BaseFinetuning: f"ZeRO partitions only what is not frozen at the start. {instead}",
             pl.callbacks.GradientAccumulationScheduler: f"DeepSpeed accumulates a fixed number of batches. {instead}",
             pl.callbacks.LearningRateFinder: f"{has_own_optimizer}. {instead}",
@@ -172,6 +173,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
             self._layer_sync.apply(model)
         assert isinstance(self.precision_plugin, HPUDeepSpeedPrecisionPlugin)
         deepspeed_setup.cast(model, self.precision_plugin.dtype)
+        model.example_input_array = self.precision_plugin.convert_input(model.example_input_array)
         if self.zero_stage_3:
             deepspeed_setup.partition(model, self.config, self.remote_device)
         self.model_to_device()
@@ -208,6 +210,9 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
 
         self.runtime.keep_until_undone(replaced(engine, "step", step))
         self.runtime.keep_until_undone(replaced(engine.optimizer, "zero_grad", gradients.zero_grad))
+        # Lightning's wrapper inherits from the optimizer's class, so it would run that method on itself.
+        self._lightning_optimizers[0].zero_grad = lambda *args, **options: engine.optimizer.zero_grad(*args, **options)
+        engine.optimizer.defaults = engine.basic_optimizer.defaults  # for `LearningRateMonitor`
 
     @override
     def _initialize_deepspeed_inference(self, model: nn.Module) -> None:

@@ -111,7 +111,8 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
     @property
     @override
     def refused_callbacks(self) -> Mapping[type, str]:
-        return {pl.callbacks.ModelPruning: 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'}
+        reason = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
+        return {**super().refused_callbacks, pl.callbacks.ModelPruning: reason}
 
     @override
     def explain(self, error: Exception) -> str | None:
@@ -172,11 +173,8 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         assert self.lightning_module is not None
         if not self.lightning_module.automatic_optimization:  # still inside the step, so the root has yet to see it
             closure_loss = self.model(lambda: closure_loss)
-        self.model.reshard_after_backward(True)
-        try:
+        with self.model.last_backward():
             return super().backward(closure_loss, *args, **kwargs)
-        finally:
-            self.model.reshard_after_backward(False)
 
     @override
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
