@@ -1,5 +1,6 @@
 """What the emulator assumes about one card and its bridge. Each docstring is a claim, and its function tests it."""
 
+import multiprocessing
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -42,6 +43,16 @@ def loading() -> None:
     bridge.card_count()
     torch.manual_seed(0)
     expect((bridge.is_lazy(), os.environ["MASTER_PORT"], bridge.hpu().is_initialized()), (lazy, "12345", False))
+
+
+@assumption()
+def forking() -> None:
+    """A process that has loaded the bridge and counted its cards can fork one that takes a card."""
+    bridge.card_count()
+    child = multiprocessing.get_context("fork").Process(target=lambda: expect((card([1.0]) + 1).item(), 2))
+    child.start()
+    child.join()
+    expect(child.exitcode, 0)
 
 
 @assumption()

@@ -38,3 +38,6 @@ def test_a_fitted_trainer_of_one_card_pickles(lazy):
 def test_a_fitted_trainer_of_several_cards_pickles(lazy):
     check_that_it_pickles(HPUFastDDPStrategy, lazy)
     check_that_it_pickles(HPUDDPStrategy, lazy)
+    made = trainer(strategy="hpu_deepspeed_stage_2")
+    made.fit(model := Picklable(), loader())
+    assert_same_weights(pickle.loads(pickle.dumps(made)).lightning_module, model)

@@ -119,3 +119,19 @@ def test_the_command_line_sets_their_arguments(monkeypatch):
     assert zero.shards_weights and zero.gaudi_config.use_fused_adam
     fsdp = strategy("HPUFSDPStrategy", "state_dict_type=sharded", 'auto_wrap_policy=["torch.nn.Linear"]')
     assert list(fsdp._sharder.auto_wrap_policy) == [nn.Linear] and fsdp._sharder.state_dict_type == "sharded"
+
+
+@pytest.mark.hpu
+def test_deepspeed_names_a_misspelt_key_a_missing_optimizer_and_a_folder_of_pickles():
+    with refused('Did you mean "gradient_clipping"?'):
+        HPUDeepSpeedStrategy(config={"gradient_cliping": 1})
+    with refused("overlap_com"):
+        run(HPUDeepSpeedStrategy(config={"zero_optimization": {"overlap_com": True}}), "fit", Model(), loader())
+    with refused("optimizer"):
+        run("hpu_deepspeed", "fit", Regression(make_optimizer=lambda _: None), loader())
+    run("hpu_deepspeed", "fit", Model(), loader()).save_checkpoint("folder")
+    with refused("weights_only"):
+        Model.load_from_checkpoint("folder", weights_only=True)
+    with pytest.raises(MisconfigurationException) as refusal:
+        trainer(strategy="single_device")
+    assert "nvme" not in str(refusal.value)

@@ -1,0 +1,57 @@
+"""Ranks that are forked or spawned for one run, as in a notebook."""
+
+import sys
+
+import pytest
+import torch
+from lightning.fabric import Fabric
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+
+from lightning_hpu.pytorch.strategies import HPUFastDDPStrategy
+from tests import models
+from tests.processes import python
+
+
+class Sharding(models.Regression):
+    def train_dataloader(self):
+        return models.loader(models.batches(of_rank=self.global_rank))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def check_fit(strategy):
+    model = Sharding(make_optimizer=list)
+    models.trainer(strategy=strategy, devices=2).fit(model)
+    models.assert_same_weights(model, models.train_in_plain_pytorch(Sharding(), ranks=2))
+
+
+@pytest.mark.hpu(cards=2)
+@pytest.mark.parametrize("strategy", ["auto", "hpu_ddp_notebook", "hpu_fsdp", "hpu_deepspeed_stage_3"])
+def test_a_notebook_trains_on_several_cards_twice(strategy):
+    sys.ps1 = ">>> "
+    check_fit(strategy)
+    check_fit(strategy)
+
+
+@pytest.mark.slow
+def test_spawning():
+    code = "from tests.pytorch.test_spawning import *; check_fit(HPUFastDDPStrategy(start_method='spawn'))"
+    python("-c", code, env={"LIGHTNING_HPU_EMULATE": "2"})
+
+
+@pytest.mark.hpu(cards=2)
+def test_fabric_in_a_notebook():
+    sys.ps1 = ">>> "
+
+    def add_ranks(fabric):
+        return fabric.all_reduce(torch.tensor(fabric.global_rank + 1.0), reduce_op="sum").item()
+
+    assert Fabric(accelerator="hpu", devices=2).launch(add_ranks) == 3
+
+
+@pytest.mark.hpu(cards=2)
+def test_a_process_that_holds_a_card_cannot_fork_ranks():
+    torch.ones(1, device="hpu")
+    with pytest.raises(MisconfigurationException, match="holds a card"):
+        check_fit(HPUFastDDPStrategy(start_method="fork"))
