@@ -37,9 +37,9 @@ __all__ = [
 ]
 
 
-def emulate(cards: int = 1) -> None:
-    """Give this process, and those it starts, `cards` emulated Gaudi cards. Call it at the top of the script."""
-    emulator.emulate(cards)
+def emulate(cards: int = 1, card: str | None = None) -> None:
+    """Give this process, and those it starts, emulated cards: `"gaudi2"` or `"gaudi3"`. Call it before all else."""
+    emulator.emulate(cards, card)
 
 
 def __getattr__(name: str) -> _Any:

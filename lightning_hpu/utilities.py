@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, checkpoints, config, settings
 from lightning_hpu._core.kernels import attention
+from lightning_hpu._core.layers.fp8_weights import quantize_to_fp8
 from lightning_hpu._core.parameters import convert_parameters
 from lightning_hpu._core.sharding import shards
 from lightning_hpu.config import GaudiConfig
@@ -23,6 +24,7 @@ __all__ = [
     "gather_state_dict",
     "is_logging_step",
     "mark_step",
+    "quantize_to_fp8",
     "restart_with_gaudi_settings",
     "use_default_switches",
 ]

@@ -72,6 +72,5 @@ def test_the_old_parallel_strategies_are_real_ddp():
 def test_what_is_not_offered_is_refused_by_name():
     with pytest.raises(NotImplementedError, match="media loader"):
         lightning_hpu.HPUDataModule(train_dir="images")
-    with pytest.raises(MisconfigurationException, match="FP8"):
-        HPUPrecisionPlugin(precision="fp8")
-    assert not HPUAccelerator.is_fp8_available()[0]
+    with pytest.raises(MisconfigurationException, match="no `recipe`"):
+        HPUPrecisionPlugin(precision="fp8").convert_modules(torch.nn.Linear(1, 1), recipe={"margin": 1})

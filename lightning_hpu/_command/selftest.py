@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning_hpu._command import doctor
 from lightning_hpu._core import settings
-from lightning_hpu._selftest import assumptions, collectives, faults, fixes, trainings  # noqa: F401  they add their cases
+from lightning_hpu._selftest import assumptions, collectives, faults, fixes, kernels, trainings  # noqa: F401
 from lightning_hpu._selftest.cases import BOTH, START, Case, Outcome, run_case
 
 _LINES_OF_OUTPUT = 60
@@ -17,6 +17,7 @@ Result = tuple[Case, str, Outcome]
 
 
 def all_cases() -> list[Case]:
+    """Importing the other modules has added theirs to the assumptions."""
     return [*assumptions.CASES, *fixes.CASES, *trainings.cases()]
 
 

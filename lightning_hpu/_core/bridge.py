@@ -143,6 +143,11 @@ def fused_attention(
     return output
 
 
+def fused_rms_norm() -> Any:
+    """An autograd function of the input, the scale and epsilon."""
+    return _part("hpex.normalization").FusedRMSNorm
+
+
 def fused_adamw(parameters: Iterable[Tensor]) -> Optimizer:
     optimizer: Optimizer = _part("hpex.optimizers").FusedAdamW(parameters)
     return optimizer

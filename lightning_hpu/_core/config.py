@@ -43,6 +43,7 @@ class GaudiConfig:
         use_fused_adam: Step `torch.optim.AdamW` with the card's fused kernel.
         use_fused_clip_norm: Clip the gradient norm with the card's fused kernel.
         use_fused_attention: Run `scaled_dot_product_attention` with the card's fused kernel, where that is right.
+        use_fused_rms_norm: Run the model's RMSNorm layers with the card's fused kernel.
         autocast_policy: `"safe"` rounds float32 down only for matrix products, convolutions and attention. `"vendor"`
             is the bridge's own list, which adds norms, `softmax`, `mul` and `mean`. `autocast_bf16_ops` overrides both.
         autocast_bf16_ops: The operators that autocast runs in 16 bits, in place of the bridge's list.
@@ -59,6 +60,7 @@ class GaudiConfig:
     use_fused_adam: bool = False
     use_fused_clip_norm: bool = False
     use_fused_attention: bool = True
+    use_fused_rms_norm: bool = False
     autocast_policy: Literal["safe", "vendor"] = "safe"
     autocast_bf16_ops: list[str] | None = None
     autocast_fp32_ops: list[str] | None = None

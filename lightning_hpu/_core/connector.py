@@ -13,6 +13,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 
 from lightning_hpu._core import cards
+from lightning_hpu._core.precision import around_fp8
 
 _ADAPTERS = [f"lightning_hpu.{name}" for name in ("pytorch", "fabric", "pytorch_lightning", "lightning_fabric")]
 
@@ -80,11 +81,13 @@ def _wrap(adapter: Adapter, wrapper: Callable[..., Any]) -> None:
 
 
 def _check_config_and_set_final_flags(
-    adapter: Adapter, connector: Any, stock: Callable[[], None], **given: Any
+    adapter: Adapter, connector: Any, stock: Callable[..., None], **given: Any
 ) -> None:
     plugins = given["plugins"] if isinstance(given["plugins"], list | tuple) else [given["plugins"]]
     refuse_other_adapters([given["strategy"], given["accelerator"], *plugins], adapter.package, adapter.shared)
-    stock()
+    stock(precision=around_fp8(given["precision"]))  # Lightning refuses a name that it does not know
+    if given["precision"] == "fp8":
+        setattr(connector, adapter.precision_flag, "fp8")
     strategy = connector._strategy_flag
     is_for_hpu = _is_a(adapter, strategy, adapter.hpu_strategy)
     if connector._accelerator_flag == "auto" and (is_for_hpu or cards.host_has_card()):
@@ -136,15 +139,20 @@ def _init_strategy(adapter: Adapter, connector: Any, stock: Callable[[], None]) 
 
 
 def _check_and_init_precision(adapter: Adapter, connector: Any, stock: Callable[[], Any]) -> Any:
+    plugin = getattr(connector, adapter.plugin_flag)
     if not _wants_hpu(adapter, connector):
+        if "fp8" in (getattr(connector, adapter.precision_flag), getattr(plugin, "precision", None)):
+            raise MisconfigurationException(
+                '`precision="fp8"` runs on Gaudi 2 and later cards only. Pass `accelerator="hpu"`, or use `bf16-mixed`.'
+            )
         return stock()
-    plugin, needed = getattr(connector, adapter.plugin_flag), connector.strategy.precision_class
+    needed = connector.strategy.precision_class
     if plugin is None:
         return needed(getattr(connector, adapter.precision_flag))
     if isinstance(plugin, needed):
         return plugin
     if type(plugin) is adapter.precision:
-        return needed(plugin.precision)
+        return needed(plugin.precision, keep_wide=plugin.keep_wide)
     if isinstance(plugin, adapter.precision):
         fault = "is for another strategy"
     elif "mixed" in plugin.precision:

@@ -1,7 +1,7 @@
 """Puts a function in front of a method or of another function."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,3 +23,15 @@ def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator
             delattr(owner, name)
         else:
             setattr(owner, name, own)
+
+
+@contextmanager
+def with_forward(forwards: Mapping[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Meanwhile each module instance runs its entry in place of the `forward` of its class."""
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del module.forward

@@ -1,5 +1,6 @@
 """The number formats that a card offers."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,12 +9,12 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu._core import bridge
 
-_OFFERED = ("32-true", "bf16-mixed", "bf16-true", "16-mixed")
+_OFFERED = ("32-true", "bf16-mixed", "bf16-true", "16-mixed", "fp8")
 _ALIASES = {"32": "32-true", "bf16": "bf16-mixed", "16": "16-mixed", "64": "64-true"}
 _REASONS = {
     "64-true": "Gaudi has no float64 arithmetic and would compute in float32",
     "16-true": "float16 weights underflow without loss scaling; bfloat16 is the card's own 16-bit type",
-    **dict.fromkeys(("fp8", "transformer-engine", "transformer-engine-float16"), "FP8 is not offered yet"),
+    **dict.fromkeys(("transformer-engine", "transformer-engine-float16"), "Transformer Engine is not used here"),
 }
 
 
@@ -35,9 +36,28 @@ def check_against_card(precision: str) -> None:
         raise MisconfigurationException('First-generation Gaudi has no float16. Use `precision="bf16-mixed"`.')
 
 
-def check_for_fsdp(precision: str, fp8_recipe: Any, replace_layers: bool) -> None:
-    if fp8_recipe is not None or replace_layers:
-        raise MisconfigurationException("`recipe` and `replace_layers` are for FP8, which is not offered yet.")
+def around_fp8(precision: str) -> Any:
+    """The precision of all that is no linear layer."""
+    return "bf16-mixed" if precision == "fp8" else precision
+
+
+def layers_to_keep_wide(precision: str, names: Sequence[str]) -> tuple[str, ...]:
+    if names and precision != "fp8":
+        raise MisconfigurationException(f'`keep_wide` is for `precision="fp8"`, but the precision is {precision}.')
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def refuse_vendor_settings(recipe: Any, quant: Any = True) -> None:
+    """lightning-habana handed these to Transformer Engine and Neural Compressor."""
+    if recipe is not None or not isinstance(quant, bool):
+        raise MisconfigurationException(
+            "FP8 takes no `recipe` and no `quant` config here: each scale comes from its own tensor. Leave them out,"
+            " and name the layers to leave alone in `keep_wide`."
+        )
+
+
+def check_for_fsdp(precision: str, fp8_recipe: Any) -> None:
+    refuse_vendor_settings(fp8_recipe)
     if precision == "16-mixed":
         raise MisconfigurationException('FSDP has no loss scaling for float16. Use `precision="bf16-mixed"`.')
 

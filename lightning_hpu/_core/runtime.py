@@ -18,6 +18,7 @@ from lightning_hpu._core import bridge, cards, clipping, config, foreach, kernel
 from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.graphs import GraphCache
+from lightning_hpu._core.layers import fp8, rms_norm
 
 
 class Runtime:
@@ -34,6 +35,7 @@ class Runtime:
         self._graphs: GraphCache | CompiledRegions | None = None
         self._clipper = clipping.FusedClipper()
         self._attached = ExitStack()
+        self._fp8_except: Sequence[str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "modules": self.modules}
@@ -59,7 +61,8 @@ class Runtime:
             )
         config.check_against_bridge(self.config)
 
-    def check_precision(self, precision: str) -> None:
+    def use_precision(self, precision: str, keep_wide: Sequence[str]) -> None:
+        self._fp8_except = keep_wide if precision == "fp8" else None
         if self.config.use_torch_autocast and precision == "32-true":
             rank_zero_warn('The Gaudi config expects autocast, but this run is float32. Pass `precision="bf16-mixed"`.')
 
@@ -98,6 +101,7 @@ class Runtime:
 
         if model is not None and model not in self._models:
             self._models.add(model)
+            self.convert_layers(model)
             if self._graphs is not None:
                 self._graphs.add_model(model)
             elif switches.torch_compile:
@@ -115,6 +119,12 @@ class Runtime:
             for hook in foreach.step_with(optimizer, self._models):
                 self._attached.enter_context(hook)
         bridge.mark_step()
+
+    def convert_layers(self, model: nn.Module) -> None:
+        if self._fp8_except is not None:
+            self._attached.enter_context(fp8.converted(model, self._fp8_except))
+        if self.config.use_fused_rms_norm:
+            self._attached.enter_context(rms_norm.converted(model))
 
     def fuse(self, optimizer: Optimizer) -> None:
         if self.config.use_fused_adam:

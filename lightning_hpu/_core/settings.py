@@ -13,6 +13,7 @@ from lightning_hpu._core.environment import environment_at_start
 def add_arguments(parser: argparse.ArgumentParser, *, with_config: bool = True) -> None:
     group = parser.add_argument_group("Gaudi settings")
     group.add_argument("--emulate", type=int, choices=range(1, 9), metavar="N", help="emulate N cards, 1 to 8")
+    group.add_argument("--card", choices=("gaudi2", "gaudi3"), help="the card to emulate; by default, gaudi2")
     mode = group.add_mutually_exclusive_group()
     mode.add_argument("--lazy", dest="mode", action="store_const", const="1", help="lazy mode, for HPU graphs")
     mode.add_argument("--eager", dest="mode", action="store_const", const="0", help="eager mode, for torch.compile")
@@ -26,6 +27,8 @@ def environment(arguments: argparse.Namespace, given: Mapping[str, str] | None =
     variables = dict(environment_at_start() if given is None else given)
     if arguments.emulate:
         variables["LIGHTNING_HPU_EMULATE"] = str(arguments.emulate)
+    if arguments.card:
+        variables["LIGHTNING_HPU_EMULATE_CARD"] = arguments.card
     if arguments.mode:
         variables[bridge.MODE] = arguments.mode
     if getattr(arguments, "gaudi_config", None):

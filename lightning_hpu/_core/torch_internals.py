@@ -197,6 +197,14 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> nn.Module:
+    """A shallow copy of the module that has these parameters, and buffers of its own on the CPU."""
+    stand_in = object.__new__(type(module))
+    buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
+    vars(stand_in).update(vars(module), _parameters=module._parameters | parameters, _buffers=module._buffers | buffers)
+    return stand_in
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

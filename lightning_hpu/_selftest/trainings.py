@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -18,15 +18,15 @@ from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case
 
 _STEPS, _CLIP = 6, 0.2
-# The error as a share of what training changed. A wrong average or a lost step gives several times the larger one.
-_TOLERANCE_32, _TOLERANCE_16 = 0.01, 0.05
+# The error as a share of what training changed. A wrong average or a lost step gives more than the largest.
+_TOLERANCES = {"32-true": 0.01, "bf16-mixed": 0.05, "bf16-true": 0.05, "16-mixed": 0.05, "fp8": 0.15}
 
 
 class _Model(LightningModule):
-    def __init__(self, *, adam: bool, norm: bool) -> None:
+    def __init__(self, *, adam: bool, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
         torch.manual_seed(0)
-        blocks = (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8) if norm else nn.Identity(), nn.Tanh()) for _ in "12")
+        blocks = (nn.Sequential(nn.Linear(8, 8), norm(8), nn.Tanh()) for _ in "12")
         self.net = nn.Sequential(*blocks, nn.Linear(8, 8))
         self.adam = adam
 
@@ -45,7 +45,8 @@ def _train(strategy: str, switches: GaudiConfig, **options: Any) -> str:
     ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     data = torch.randn(_STEPS, ranks, 16, 8, generator=torch.Generator().manual_seed(1))
     questions = data[:3, 0]  # an inference graph is tried, captured, and only then replayed
-    make = partial(_Model, adam=switches.use_fused_adam, norm=options.get("sync_batchnorm", False))
+    norm: Any = nn.RMSNorm if switches.use_fused_rms_norm else nn.Identity
+    make = partial(_Model, adam=switches.use_fused_adam, norm=nn.BatchNorm1d if "sync_batchnorm" in options else norm)
 
     warnings.filterwarnings("error", ".*cannot be replayed")  # the case would pass without its graphs
     entry, model = StrategyRegistry[strategy], make()
@@ -70,7 +71,7 @@ def _train(strategy: str, switches: GaudiConfig, **options: Any) -> str:
     after = reference.net.eval()(questions[-1])
 
     error = ((model.answer - after).norm() / (after - before).norm()).item()
-    tolerance = _TOLERANCE_16 if "16" in options.get("precision", "") else _TOLERANCE_32
+    tolerance = _TOLERANCES[options.get("precision", "32-true")]
     if not error < tolerance:
         raise AssertionError(f"the result is off by {error:.2%} of what was learnt; {tolerance:.0%} is allowed")
     fallbacks = bridge.cpu_fallbacks()
@@ -98,7 +99,7 @@ def cases() -> Iterator[Case]:
     for strategy in ("hpu_deepspeed_stage_1", "hpu_fsdp"):
         yield _case(f"strategy/{strategy}", EAGER, strategy)
     yield _case("strategy/sync_batchnorm", BOTH, "hpu_fast_ddp", sync_batchnorm=True)
-    for precision in ("bf16-mixed", "bf16-true", "16-mixed"):
+    for precision in ("bf16-mixed", "bf16-true", "16-mixed", "fp8"):
         yield _case(f"precision/{precision}", BOTH, precision=precision)
     for name, modes in {
         "use_hpu_graphs": LAZY,
@@ -106,6 +107,7 @@ def cases() -> Iterator[Case]:
         "pipelining_fwd_bwd": LAZY,
         "non_blocking_data_copy": BOTH,
         "use_fused_adam": BOTH,
+        "use_fused_rms_norm": BOTH,
     }.items():
         yield _case(f"switch/{name}", modes, switches={name: True})
     yield _case("switch/use_fused_clip_norm", BOTH, switches={"use_fused_clip_norm": True}, gradient_clip_val=_CLIP)

@@ -115,6 +115,8 @@ class StaticLoader:
             num_workers=self._num_workers,
             generator=torch.Generator().manual_seed(self._seed + self._epoch),  # leaves the global state alone
         )
+        if self.batch_sampler is not None:
+            self.batch_sampler.seen_batch_indices = []
         for batch in batches:
             self._given += 1
             if self.batch_sampler is not None:

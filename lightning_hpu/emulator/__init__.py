@@ -15,20 +15,25 @@ from lightning_hpu.emulator import cards as _cards
 __all__ = ["Counts", "counts", "emulate", "is_active"]
 
 _VARIABLE = "LIGHTNING_HPU_EMULATE"
+_CARD_VARIABLE = "LIGHTNING_HPU_EMULATE_CARD"
 
 
-def emulate(cards: int = 1) -> None:
+def emulate(cards: int = 1, card: str | None = None) -> None:
     """Give this process, and those it starts, a host with `cards` emulated Gaudi cards.
 
     Call it at the top of the script. `PT_HPU_LAZY_MODE` and the autocast lists are read now, as the bridge loads.
+    `card` is `"gaudi2"` or `"gaudi3"`. By default `LIGHTNING_HPU_EMULATE_CARD` says which, or else it is the first.
     """
+    card = (card or os.environ.get(_CARD_VARIABLE) or "gaudi2").lower()
+    if card not in _cards.KINDS:
+        raise ValueError(f"The card to emulate ({_CARD_VARIABLE}) is gaudi2 or gaudi3, but it is {card!r}.")
     if type(cards) is not int or not 1 <= cards <= _cards.PER_HOST:
         raise ValueError(f"A Gaudi host has 1 to {_cards.PER_HOST} cards, so {cards!r} cannot be emulated.")
     if is_active():
-        if cards != _cards.installed:
+        if (cards, _cards.KINDS[card]) != (_cards.installed, _cards.kind):
             raise RuntimeError(
-                f"This process already emulates {_cards.installed} card(s) and cannot change to {cards}."
-                f" Give the number once: in `emulate()` or in {_VARIABLE}."
+                f"This process already emulates {_cards.installed} card(s) of the kind {_cards.kind.name}, and cannot"
+                f" change to {cards} of {card.upper()}. Choose once: in `emulate()` or in {_VARIABLE}."
             )
         return
     if bridge := importlib.util.find_spec("habana_frameworks"):
@@ -38,9 +43,9 @@ def emulate(cards: int = 1) -> None:
         )
     from lightning_hpu.emulator import runtime  # noqa: F401  builds and loads the core
 
-    os.environ[_VARIABLE] = str(cards)
+    os.environ.update({_VARIABLE: str(cards), _CARD_VARIABLE: card})
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # PyTorch admits one kind of accelerator per process
-    _cards.install(cards)
+    _cards.install(cards, _cards.KINDS[card])
     _install_bridge()
     if os.environ.get("LOCAL_RANK", "0") == "0":
         print(

@@ -5,7 +5,16 @@ import os
 import socket
 import uuid
 import warnings
+from typing import NamedTuple
 
+
+class Kind(NamedTuple):
+    name: str
+    memory_bytes: int
+    largest_e4m3: float
+
+
+KINDS = {"gaudi2": Kind("GAUDI2", 96 << 30, 240.0), "gaudi3": Kind("GAUDI3", 128 << 30, 448.0)}
 PER_HOST = 8
 
 _HOST = "LIGHTNING_HPU_EMULATED_HOST"
@@ -18,13 +27,14 @@ _LAUNCHERS = {
 }
 
 installed = 0
+kind = KINDS["gaudi2"]
 _held: socket.socket | None = None
 
 
-def install(count: int) -> None:
+def install(count: int, of_kind: Kind) -> None:
     """Join the host of this job. The processes that this one starts inherit it."""
-    global installed
-    installed = count
+    global installed, kind
+    installed, kind = count, of_kind
     os.environ.setdefault(_HOST, _job())
 
 

@@ -1,4 +1,7 @@
-"""The bridge's own operators, `torch.ops.hpu`, as far as DeepSpeed calls them."""
+"""The bridge's own operators, `torch.ops.hpu`: how one is defined, and the one that DeepSpeed calls."""
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +12,19 @@ _ADAMW = (
 )
 
 _operators = torch.library.Library("hpu", "FRAGMENT")
+
+
+def define(schema: str, kernel: Callable[..., Any]) -> None:
+    """The core lends a CPU kernel to the card as one launch, whose temporaries take no memory there."""
+
+    def for_the_card(*args: Any, **kwargs: Any) -> Any:
+        if not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutocastXPU):  # as in the core
+            raise NotImplementedError(f"hpu::{name} has no kernel for the CPU.")
+        return kernel(*args, **kwargs)
+
+    name = _operators.define(schema)
+    _operators.impl(name, for_the_card, "CPU")
+    _operators.impl(name, kernel, "Meta")
 
 
 def register(lazy: bool) -> None:

@@ -6,6 +6,7 @@ import torch
 from typing_extensions import override
 
 from lightning_hpu._core import bridge, cards
+from lightning_hpu._core.layers import fp8
 
 from ._lightning import Accelerator, MisconfigurationException
 
@@ -49,8 +50,9 @@ class HPUAccelerator(Accelerator):
 
     @staticmethod
     def is_fp8_available() -> tuple[bool, str]:
-        """The answer and its reason, as lightning-habana gave them."""
-        return False, "FP8 is not offered yet."
+        """The answer and its reason, as lightning-habana gave them. This acquires a card."""
+        reason = fp8.unavailable_because()
+        return reason is None, reason or ""
 
     @override
     def setup_device(self, device: torch.device) -> None:

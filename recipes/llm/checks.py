@@ -17,6 +17,8 @@ def check_job(module: Any, data: Any, stage: str) -> None:
     if stage != "predict":
         if module.tensor_parallel > 1:
             raise RecipeError("`--model.tensor_parallel` is for `predict`. Use a DeepSpeed or FSDP strategy here.")
+        if module.fp8_weights:
+            raise RecipeError("`--model.fp8_weights` is for `predict`. To train in FP8, use `--trainer.precision fp8`.")
         if data.max_length > context:
             raise RecipeError(f"`--data.max_length` is {data.max_length}, beyond the model's context of {context}.")
         return
@@ -24,6 +26,13 @@ def check_job(module: Any, data: Any, stage: str) -> None:
         raise RecipeError("`predict` splits a model with `--model.tensor_parallel`. Leave `--trainer.strategy` out.")
     if module.tensor_parallel > 1:
         _check_split(module, data.trainer, config.get_text_config())
+    if module.fp8_weights:
+        _check_fp8(data.trainer)
+    if module.loads_late and (module.lora_rank or module.model is not None or data.trainer.ckpt_path):
+        raise RecipeError(
+            "`--model.tensor_parallel` and `fp8_weights` read a model's files, not a checkpoint or an adapter. Give a"
+            " run's `model` folder as `--model.model_name_or_path`."
+        )
     lengths = data.prompt_lengths
     if lengths.max() + module.max_new_tokens > context:
         raise RecipeError(
@@ -42,8 +51,10 @@ def _check_split(module: Any, trainer: Any, config: Any) -> None:
         )
     if size > (heads := getattr(config, "num_key_value_heads", None) or config.num_attention_heads):
         raise RecipeError(f"The model has {heads} key-value heads, so `--model.tensor_parallel` is at most {heads}.")
-    if module.lora_rank or module.model is not None or trainer.ckpt_path:
-        raise RecipeError(
-            "`--model.tensor_parallel` reads a model's files, not a checkpoint or an adapter. Give a run's `model`"
-            " folder as `--model.model_name_or_path`."
-        )
+
+
+def _check_fp8(trainer: Any) -> None:
+    if (device := trainer.strategy.root_device.type) != "hpu":
+        raise RecipeError(f"`--model.fp8_weights` needs a Gaudi 2 or a later card, but the device is {device}.")
+    if trainer.precision not in ("bf16-true", "32-true"):
+        raise RecipeError("`--model.fp8_weights` goes with `--trainer.precision bf16-true`, or with `32-true`.")

@@ -16,7 +16,7 @@ from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
 from ..common.sharding import full_state_dict
 from ..common.tensors import additive_mask, token_losses
-from . import architecture, latency, lora
+from . import architecture, calibration, latency, lora
 from . import tensor_parallel as parallel
 from .decoding import Generator, Request
 
@@ -33,6 +33,7 @@ class LLMModule(RecipeModule):
         ignore_eos: Go on to `max_new_tokens` past any end token, as benchmarks do.
         bucket_size: Prompts and the cache are padded to a few multiples of this many tokens.
         tensor_parallel: In `predict`, split the model over this many devices. Further devices hold further copies.
+        fp8_weights: In `predict`, hold the linear layers in FP8, calibrated on the first prompts. Gaudi only.
         latency_runs: After `predict`, time one full batch this often, and report the median.
         lora_rank: Train adapters of this rank and nothing else. 0 trains all weights.
         lora_alpha: Adapters are scaled by this over their rank.
@@ -51,6 +52,7 @@ class LLMModule(RecipeModule):
         ignore_eos: bool = False,
         bucket_size: int = 32,
         tensor_parallel: int = 1,
+        fp8_weights: bool = False,
         latency_runs: int = 0,
         lora_rank: int = 0,
         lora_alpha: float = 16,
@@ -69,6 +71,7 @@ class LLMModule(RecipeModule):
         }
         self.max_new_tokens, self.bucket_size, self.latency_runs = max_new_tokens, bucket_size, latency_runs
         self.tensor_parallel, self.lora_rank, self.lora_alpha = tensor_parallel, lora_rank, lora_alpha
+        self.fp8_weights = fp8_weights
         self.done: set[int] = set()
         self._buffers_as_loaded: dict[str, Tensor] = {}
         self._generator: Generator | None = None
@@ -78,9 +81,14 @@ class LLMModule(RecipeModule):
         """The Transformers model, without PEFT's wrapper."""
         return self.model.get_base_model() if self.lora_rank else self.model
 
+    @property
+    def loads_late(self) -> bool:
+        """The strategy would broadcast rank 0's part of a split model, and move a wide one to the card whole."""
+        return self.tensor_parallel > 1 or self.fp8_weights
+
     @override
     def configure_model(self) -> None:
-        if self.tensor_parallel == 1:  # a split model comes later, or the strategy would broadcast rank 0's part
+        if not self.loads_late:
             super().configure_model()
 
     @override
@@ -164,9 +172,9 @@ class LLMModule(RecipeModule):
     @override
     def on_predict_start(self) -> None:
         device, data = self.trainer.strategy.root_device, self.datamodule
-        if self.tensor_parallel > 1:
+        if self.loads_late:
             with torch.inference_mode(False):
-                self.model = parallel.split(self._load("auto"), self.tensor_parallel, device, self._weight_dtype)
+                self.model = self._load_for_generation(device)
         self._undo_rounding()
         try:
             self._generator = Generator(
@@ -182,6 +190,19 @@ class LLMModule(RecipeModule):
         except ValueError as error:
             raise RecipeError(f"{error} See `--model.generation`.") from error
         self._in_progress: dict[int, str] = {}
+
+    def _load_for_generation(self, device: torch.device) -> Any:
+        """Its weights are views of the mapped files, so only what this rank keeps of them is ever read."""
+        model = self._load("auto").eval()
+        if self.tensor_parallel > 1:
+            parallel.split(model, self.tensor_parallel, device, self._weight_dtype)
+        if self.fp8_weights:
+            calibration.quantize(model, self.datamodule, device, self._weight_dtype)
+        else:
+            parallel.move(model, device, self._weight_dtype)
+        if convert_layers := getattr(self.trainer.strategy, "convert_layers", None):
+            convert_layers(model)
+        return model
 
     @override
     def predict_step(self, batch: list[Sample], batch_idx: int) -> dict[int, dict[str, Any]]:
@@ -209,5 +230,5 @@ class LLMModule(RecipeModule):
                 runs, devices = self.latency_runs, self.tensor_parallel
                 self.summary |= latency.measure(self._generator, prompts, self.max_new_tokens, runs, devices)
         self._generator = None
-        if self.tensor_parallel > 1:
+        if self.loads_late:
             self.model = None  # or Lightning would copy it back to the host

@@ -62,7 +62,7 @@ llama2-70b-generate:
   source: https://stability.ai/news/putting-the-ai-supercomputer-to-work
   published:
     tokens_per_second_per_device: {gaudi2: 673, a100_tensorrt_llm: 525}
-  options:
+  options: &llama
     model.model_name_or_path: meta-llama/Llama-2-70b-hf
     model.max_new_tokens: 2048
     model.ignore_eos: true
@@ -82,6 +82,13 @@ llama2-70b-generate:
     data.batch_size: 512
     trainer.devices: 8
     trainer.precision: bf16-true
+
+llama2-70b-generate-fp8:
+  about: The same with the linear weights in FP8. No figure is published for it.
+  source: https://stability.ai/news/putting-the-ai-supercomputer-to-work
+  options:
+    <<: *llama
+    model.fp8_weights: true
 
 llama2-70b-fit:
   about: The published fine-tuning on 256 devices, on your data. ZeRO-3, length, rate and checkpointing are our choice.

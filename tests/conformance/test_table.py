@@ -24,7 +24,7 @@ STRATEGIES = {
     **{f"ZeRO {stage}": f"hpu_deepspeed_stage_{stage}" for stage in (1, 2, 3)},
     "FSDP": "hpu_fsdp",
 }
-TOLERANCES = {"32-true": 1e-4, "bf16-mixed": 0.05, "16-mixed": 0.02}  # of the norm of what is compared
+TOLERANCES = {"32-true": 1e-4, "bf16-mixed": 0.05, "16-mixed": 0.02, "fp8": 0.2}  # of the norm of what is compared
 
 
 def read_table():
@@ -74,7 +74,7 @@ def differences(actual, expected, tolerance):
 
 def faults(name, outcome, strategy, precision):
     cell = TABLE[name][strategy]
-    is_refused = cell == "refused" or f"not in `{precision}`" in cell
+    is_refused = cell == "refused" or f"`{precision}`" in cell
     if isinstance(outcome, list):
         yield "\n".join(outcome)
     elif isinstance(outcome, str):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoTokenizer, DataCollatorForTokenClassification
+from transformers import DataCollatorForTokenClassification
 
 from lightning_hpu.data import BucketCollator
 from tests.recipes import tiny
@@ -12,7 +12,7 @@ PADDING = SimpleNamespace(pad_token_id=9, padding_side="right")
 
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_a_batch_is_that_of_transformers_at_the_buckets_length(side):
-    tokenizer = AutoTokenizer.from_pretrained(tiny.make_model("bert"))
+    tokenizer = tiny.make_model("bert")[1]
     tokenizer.padding_side = side
     rows = [dict(tokenizer(text)) for text in ("w1", "w1 w2 w3 w4")]
     rows = [{**row, "labels": list(range(len(row["input_ids"])))} for row in rows]

@@ -20,6 +20,12 @@ class Sharding(models.Regression):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+def as_in_a_notebook():
+    for name, module in list(sys.modules.items()):
+        if name.startswith("lightning") and "_IS_INTERACTIVE" in vars(module):
+            module._IS_INTERACTIVE = True
+
+
 def check_fit(strategy):
     model = Sharding(make_optimizer=list)
     models.trainer(strategy=strategy, devices=2).fit(model)
@@ -29,7 +35,7 @@ def check_fit(strategy):
 @pytest.mark.hpu(cards=2)
 @pytest.mark.parametrize("strategy", ["auto", "hpu_ddp_notebook", "hpu_fsdp", "hpu_deepspeed_stage_3"])
 def test_a_notebook_trains_on_several_cards_twice(strategy):
-    sys.ps1 = ">>> "
+    as_in_a_notebook()
     check_fit(strategy)
     check_fit(strategy)
 
@@ -42,7 +48,7 @@ def test_spawning():
 
 @pytest.mark.hpu(cards=2)
 def test_fabric_in_a_notebook():
-    sys.ps1 = ">>> "
+    as_in_a_notebook()
 
     def add_ranks(fabric):
         return fabric.all_reduce(torch.tensor(fabric.global_rank + 1.0), reduce_op="sum").item()

@@ -29,6 +29,7 @@ def test_training_says_what_was_left_and_waits_for_no_card(lazy):
 def test_a_rank_without_training_data_is_refused():
     with pytest.raises(MisconfigurationException, match="Rank 1 has no training batches"):
         models.trainer().fit(models.Regression(), stream(2, 0))
+    torch.distributed.barrier()  # rank 0 holds the store
 
 
 @pytest.mark.hpu(ranks=2)
@@ -39,6 +40,7 @@ def test_a_collective_in_a_step_is_refused_once_a_rank_has_run_out():
 
     with pytest.raises(MisconfigurationException, match="after one had run out"):
         models.trainer().validate(Gathering(), stream(2, 3))
+    torch.distributed.barrier()  # rank 0 holds the store
 
 
 @pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="It is new in Lightning 2.6.")

@@ -10,7 +10,7 @@ from typing import Any
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
-_PRECISIONS = {"bf16": ("bf16-mixed", "bf16-true"), "fp16": ("16-mixed",)}
+_PRECISIONS = {"bf16": ("bf16-mixed", "bf16-true", "fp8"), "fp16": ("16-mixed",)}
 _WITHOUT_DEFAULTS = ("optimizer", "scheduler")
 # Those for which DeepSpeed's config module has no constant.
 _OTHER_KEYS = {

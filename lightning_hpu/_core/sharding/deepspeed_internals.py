@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 _LEFT_ON_PARAMETERS = (
-    *("_hp_mapping", "_dp_group", "_index_in_param_group", "_zero_optimizer"),
+    *("_hp_mapping", "_dp_group", "_index_in_param_group", "_zero_optimizer", "load_hp_checkpoint_state"),
     *("get_full_hp_param", "get_full_hp_grad", "set_full_hp_param", "set_full_hp_grad"),
 )
 

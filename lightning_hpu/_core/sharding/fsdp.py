@@ -15,6 +15,7 @@ from torchmetrics import Metric
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.precision import around_fp8
 from lightning_hpu._core.sharding import fsdp_model, shards
 from lightning_hpu._core.sharding.fsdp_model import Policy
 
@@ -77,7 +78,7 @@ class Sharder:
             self.auto_wrap_policy,
             mesh=self.mesh,
             reshard_after_forward=self.sharding != "SHARD_GRAD_OP",
-            mp_policy=mixed if precision == "bf16-mixed" else MixedPrecisionPolicy(),
+            mp_policy=mixed if around_fp8(precision) == "bf16-mixed" else MixedPrecisionPolicy(),
             # In eager mode the bridge refuses `pin_memory()` without a device.
             offload_policy=CPUOffloadPolicy(pin_memory=False) if self.offloads else OffloadPolicy(),
         )

@@ -165,7 +165,8 @@ bool can_share_data(const at::Tensor& tensor, const at::Tensor& other) {
 }
 
 // Gives the card every other operator that the CPU has, unless Python has registered a kernel for it.
-void start(bool lazy, bool int64, std::vector<std::string> on_cpu) {
+void start(bool lazy, bool int64, int64_t memory_bytes, std::vector<std::string> on_cpu) {
+  memory_limit = memory_bytes;
   trace.gathering = lazy;
   native_int64 = int64;
   cpu_fallbacks.expect(on_cpu);
@@ -200,7 +201,7 @@ c10::Dict<std::string, int64_t> statistics() {
            {"uploaded_bytes", counters.uploaded_bytes},
            {"downloaded_bytes", counters.downloaded_bytes},
            {"collective_stalls", counters.collective_stalls},
-           {"limit", kMemoryLimit},
+           {"limit", memory_limit},
            {"in_use", memory.in_use},
            {"peak", memory.peak},
            {"largest", memory.largest},

@@ -13,7 +13,7 @@
 namespace emulator {
 
 const c10::Device kCard(c10::kHPU, 0);
-constexpr int64_t kMemoryLimit = int64_t{96} << 30;  // Gaudi 2
+int64_t memory_limit = 0;
 
 // Takes a card for this process, or throws. Defined in device.cpp.
 void acquire();
@@ -51,8 +51,8 @@ c10::DataPtr claim(const c10::Storage& host) {
 struct CardAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     acquire();
-    TORCH_CHECK_WITH(OutOfMemoryError, memory.in_use + static_cast<int64_t>(bytes) <= kMemoryLimit,
-                     "HPU out of memory: asked for ", bytes, " bytes with ", memory.in_use, " of ", kMemoryLimit,
+    TORCH_CHECK_WITH(OutOfMemoryError, memory.in_use + static_cast<int64_t>(bytes) <= memory_limit,
+                     "HPU out of memory: asked for ", bytes, " bytes with ", memory.in_use, " of ", memory_limit,
                      " in use.");
     return claim(c10::Storage(c10::Storage::use_byte_size_t(), bytes, c10::GetCPUAllocator(), /*resizable=*/true));
   }

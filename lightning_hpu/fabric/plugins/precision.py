@@ -1,5 +1,6 @@
 """Number formats on the card."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -13,18 +14,20 @@ from lightning_hpu._core.loss_scaling import LossScaler
 
 from .._lightning import HalfPrecision, MisconfigurationException, Precision
 
-_AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_AUTOCAST_TYPES = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16, "fp8": torch.bfloat16}
 
 
 class HPUPrecision(Precision):
-    """`32-true`, `bf16-mixed`, `bf16-true`, or `16-mixed` with loss scaling. `Fabric(precision=...)` creates it.
+    """`32-true`, `bf16-mixed`, `bf16-true`, `16-mixed` or `fp8`. `Fabric(precision=...)` creates it.
 
     Mixed precision does not round a model's inputs, as under the Trainer. Outputs come back in float32.
+    `keep_wide` names the layers that FP8 leaves alone.
     """
 
-    def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
+    def __init__(self, precision: str | int = "32-true", device: str = "hpu", *, keep_wide: Sequence[str] = ()) -> None:
         name = formats.resolve(precision, device)
         self.precision, self.device = name, "hpu"
+        self.keep_wide = formats.layers_to_keep_wide(name, keep_wide)
         self.scaler = LossScaler() if name == "16-mixed" else None
         self._storage = HalfPrecision("bf16-true") if name == "bf16-true" else Precision()
         self._outputs = Precision() if name == "32-true" else HalfPrecision()

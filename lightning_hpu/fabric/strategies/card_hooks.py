@@ -58,7 +58,7 @@ class CardHooks(Strategy):
     @override
     def setup_module(self, module: nn.Module) -> Any:
         self.check_switches()  # again: they may have changed since Fabric was built
-        self.runtime.check_precision(self.precision.precision)
+        self.runtime.use_precision(self.precision.precision, getattr(self.precision, "keep_wide", ()))
         wrapped = self.wrap(module)
         self.runtime.apply(module)
         return wrapped

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,8 +16,10 @@ from .precision import HPUPrecisionPlugin
 class HPUDeepSpeedPrecisionPlugin(GradientHooks, DeepSpeedPrecision):
     """DeepSpeed does not autocast: in 16 bits the whole model is cast, and the optimizer keeps a float32 copy."""
 
-    def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
-        super().__init__(formats.resolve(precision, device))
+    def __init__(self, precision: str | int = "32-true", device: str = "hpu", *, keep_wide: Sequence[str] = ()) -> None:
+        name = formats.resolve(precision, device)
+        super().__init__(formats.around_fp8(name))
+        self.precision, self.keep_wide = name, formats.layers_to_keep_wide(name, keep_wide)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,3 +1,4 @@
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -12,13 +13,19 @@ from .precision import HPUPrecisionPlugin
 
 
 class HPUFSDPPrecision(GradientHooks, HPUPrecisionPlugin):
-    """`32-true`, `bf16-true`, or `bf16-mixed`: float32 shards and gradients, gathered and computed in bfloat16."""
+    """In `bf16-mixed` and `fp8`, shards and gradients are float32, and weights are gathered in bfloat16."""
 
     def __init__(
-        self, precision: str | int = "32-true", device: str = "hpu", recipe: Any = None, replace_layers: bool = False
+        self,
+        precision: str | int = "32-true",
+        device: str = "hpu",
+        recipe: Any = None,
+        replace_layers: bool = False,
+        *,
+        keep_wide: Sequence[str] = (),
     ) -> None:
-        super().__init__(precision, device)
-        formats.check_for_fsdp(self.precision, recipe, replace_layers)
+        super().__init__(precision, device, keep_wide=keep_wide)
+        formats.check_for_fsdp(self.precision, recipe)
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:

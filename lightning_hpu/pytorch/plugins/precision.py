@@ -1,8 +1,10 @@
 """Number formats on the card."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -16,10 +18,15 @@ from .._lightning import HalfPrecision, MixedPrecision, Precision
 
 
 class HPUPrecisionPlugin(MixedPrecision):
-    """`32-true`, `bf16-mixed`, `bf16-true`, or `16-mixed` with loss scaling. `Trainer(precision=...)` creates it."""
+    """`32-true`, `bf16-mixed`, `bf16-true`, `16-mixed` or `fp8`. `Trainer(precision=...)` creates it.
 
-    def __init__(self, precision: str | int = "32-true", device: str = "hpu") -> None:
+    Args:
+        keep_wide: What FP8 leaves alone, by parts of its name, such as `"layers.0"` or `"*_proj"`.
+    """
+
+    def __init__(self, precision: str | int = "32-true", device: str = "hpu", *, keep_wide: Sequence[str] = ()) -> None:
         self.precision = formats.resolve(precision, device)
+        self.keep_wide = formats.layers_to_keep_wide(self.precision, keep_wide)
         self.device = "hpu"
         self.scaler = LossScaler() if self.precision == "16-mixed" else None  # type: ignore[assignment]
         self._storage = HalfPrecision("bf16-true") if str(self.precision) == "bf16-true" else Precision()
@@ -35,7 +42,10 @@ class HPUPrecisionPlugin(MixedPrecision):
         return self._storage.convert_module(module)
 
     def convert_modules(self, module: nn.Module, *fp8_args: Any, **fp8_options: Any) -> nn.Module:
-        """lightning-habana converted layers to FP8 here, and did nothing in any other precision."""
+        """lightning-habana converted layers to FP8 here. Now the strategy does so whenever a run starts."""
+        if str(self.precision) == "fp8":
+            given = dict(zip(("inference", "replace_layers", "recipe", "quant"), fp8_args, strict=False)) | fp8_options
+            formats.refuse_vendor_settings(given.get("recipe"), given.get("quant", True))
         return module
 
     @override
@@ -52,6 +62,8 @@ class HPUPrecisionPlugin(MixedPrecision):
 
     @override
     def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        if str(self.precision) == "fp8":
+            return torch.autocast("hpu", torch.bfloat16, cache_enabled=False)
         return self.autocast_context_manager() if "mixed" in self.precision else self._storage.forward_context()
 
     @override

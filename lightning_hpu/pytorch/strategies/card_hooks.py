@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_hpu._core import cards, checkpoints, connector, optim
+from lightning_hpu._core.layers import linear
 from lightning_hpu._core.precision import without_autocast
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
@@ -77,6 +78,10 @@ class CardHooks(Strategy):
         """
         self.runtime.speed_up(module)
 
+    def convert_layers(self, module: nn.Module) -> None:
+        """Apply FP8 and fused RMSNorm, if they are on, to a model that was built after the run had started."""
+        self.runtime.convert_layers(module)
+
     @classmethod
     @override
     def register_strategies(cls, strategy_registry: Any) -> None:
@@ -115,7 +120,9 @@ class CardHooks(Strategy):
     def setup(self, trainer: Trainer) -> None:
         model, profiler = trainer.lightning_module, getattr(trainer, "profiler", None)
         connector.refuse_other_adapters([profiler], PACKAGE)
-        self.runtime.check_precision(self.precision_plugin.precision)
+        keep_wide = getattr(self.precision_plugin, "keep_wide", ())
+        linear.require_matches(model, keep_wide)
+        self.runtime.use_precision(self.precision_plugin.precision, keep_wide)
         if isinstance(self.precision_plugin, HPUPrecisionPlugin):
             self.precision_plugin.bind(self.runtime)
         super().setup(trainer)

@@ -12,6 +12,7 @@ from typing_extensions import override
 
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.patching import replaced
+from lightning_hpu._core.precision import around_fp8
 from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspeed_setup, deepspeed_weights, shards
 from lightning_hpu._core.sharding.deepspeed_edits import Edits
 from lightning_hpu._core.sharding.deepspeed_gradients import WholeGradients
@@ -129,7 +130,8 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         assert self.lightning_module is not None
         deepspeed_config.reconcile(self.config, self.lightning_module.trainer)
         scaling = ("loss_scale", "loss_scale_window", "min_loss_scale", "initial_scale_power", "hysteresis")
-        format_precision_config(self.config, self.precision_plugin.precision, *(getattr(self, s) for s in scaling))
+        precision = around_fp8(self.precision_plugin.precision)
+        format_precision_config(self.config, precision, *(getattr(self, s) for s in scaling))
         deepspeed_config.validate(self.config)
 
     @override
@@ -211,7 +213,8 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         self.runtime.keep_until_undone(replaced(engine, "step", step))
         self.runtime.keep_until_undone(replaced(engine.optimizer, "zero_grad", gradients.zero_grad))
         # Lightning's wrapper inherits from the optimizer's class, so it would run that method on itself.
-        self._lightning_optimizers[0].zero_grad = lambda *args, **options: engine.optimizer.zero_grad(*args, **options)
+        wrapper: Any = self._lightning_optimizers[0]
+        wrapper.zero_grad = lambda *args, **options: engine.optimizer.zero_grad(*args, **options)
         engine.optimizer.defaults = engine.basic_optimizer.defaults  # for `LearningRateMonitor`
 
     @override

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningDataModule, LightningModule
+from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
@@ -22,6 +22,16 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 _GAUDI_HELP = "Also: --emulate N, --lazy, --eager and --gaudi-config F, as for `lightning-hpu run`."
+
+
+class _Trainer(Trainer):
+    def __init__(self, *, precision: str | int | None = None, **kwargs: Any) -> None:
+        """Lightning's, whose list of precisions would keep the parser from taking ours.
+
+        Args:
+            precision: Such as 32-true, bf16-mixed, bf16-true or 16-mixed; on Gaudi also fp8.
+        """
+        super().__init__(precision=precision, **kwargs)  # type: ignore[arg-type]
 
 
 class RecipeOptions(LightningCLI):
@@ -39,6 +49,7 @@ class RecipeOptions(LightningCLI):
         super().__init__(
             model_class,
             data_class,
+            trainer_class=_Trainer,
             trainer_defaults=_TRAINER_DEFAULTS,
             seed_everything_default=42,
             save_config_callback=None,

@@ -2,7 +2,17 @@
 
 import os
 
-from lightning_hpu.emulator import attention, autocast, cpu_fallbacks, custom_operators, operators, runtime  # noqa: F401
+from lightning_hpu.emulator import (
+    attention,
+    autocast,
+    cards,
+    cpu_fallbacks,
+    custom_operators,
+    fp8,
+    operators,  # noqa: F401
+    rms_norm,
+    runtime,
+)
 
 from . import activity_profiler, core, distributed, hpu, utils  # noqa: F401
 from .distributed import hccl  # noqa: F401
@@ -16,7 +26,9 @@ os.environ.setdefault("HABANA_PROFILE", "profile_api_light")
 
 autocast.register()
 attention.register()
+fp8.register()
+rms_norm.register()
 custom_operators.register(is_lazy())
 _holds_int64 = os.environ.get("PT_ENABLE_INT64_SUPPORT", str(not is_lazy())).lower() in ("1", "true")
-runtime.core.start(is_lazy(), _holds_int64, cpu_fallbacks.OPERATORS)
+runtime.core.start(is_lazy(), _holds_int64, cards.kind.memory_bytes, cpu_fallbacks.OPERATORS)
 keep_own_kernels()

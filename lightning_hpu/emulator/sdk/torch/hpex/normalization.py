@@ -1,11 +1,12 @@
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..core import mark_step
 
-__all__ = ["FusedClipNorm"]
+__all__ = ["FusedClipNorm", "FusedRMSNorm"]
 
 
 class FusedClipNorm:
@@ -28,3 +29,26 @@ class FusedClipNorm:
             grad.mul_(scale)
         mark_step()
         return norm
+
+
+class FusedRMSNorm(torch.autograd.Function):
+    """The options choose among kernels, which here all give the same numbers."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        data_in: Tensor,
+        gamma: Tensor,
+        eps: float,
+        use_stages: bool = True,
+        bwd_mode: int = 0,
+        fast_math: bool = False,
+    ) -> Tensor:
+        output, inverse = torch.ops.hpu.rms_norm(data_in, gamma, eps)
+        ctx.save_for_backward(data_in, gamma, inverse)
+        ctx.kernel = use_stages, bwd_mode
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *torch.ops.hpu.rms_norm_backward(grad, *ctx.saved_tensors, *ctx.kernel), None, None, None, None

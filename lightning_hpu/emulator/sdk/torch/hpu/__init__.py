@@ -56,7 +56,7 @@ def is_autocast_hpu_enabled() -> bool:
 
 def get_device_name(device: Device = None) -> str:
     _acquire(device)
-    return "GAUDI2"
+    return cards.kind.name
 
 
 def current_device() -> int:

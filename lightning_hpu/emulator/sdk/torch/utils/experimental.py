@@ -1,3 +1,3 @@
 def _is_fp16_supported() -> bool:
-    """The emulated card is a Gaudi 2."""
+    """Only the first generation lacks it."""
     return True

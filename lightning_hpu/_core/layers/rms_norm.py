@@ -1,0 +1,95 @@
+"""Sends RMSNorm layers to the card's kernel. A layer is recognised by what it computes on the CPU."""
+
+import inspect
+import itertools
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
+from torch import Tensor, nn
+
+from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.patching import with_forward
+
+_TYPES = torch.float32, torch.bfloat16, torch.float16
+_TINY = 1e-12  # beside epsilon, its square is nothing
+
+
+class _Formula(NamedTuple):
+    """`x * (offset + weight) / sqrt(mean(x^2) + epsilon)`"""
+
+    weight: str | None
+    offset: float
+    epsilon: float
+    result_types: dict[tuple[torch.dtype, torch.dtype], torch.dtype]  # by those of the input and the weight
+
+
+@contextmanager
+def converted(model: nn.Module) -> Iterator[None]:
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    left: Counter[str] = Counter()
+    for layer in model.modules():
+        if formula := _recognise(layer):
+            forwards[layer] = partial(_forward, layer, bridge.fused_rms_norm(), formula)
+        elif "rms" in type(layer).__name__.lower() and not any(layer.children()):
+            left[type(layer).__name__] += 1
+    others = ", ".join(f"{count} {kind}" for kind, count in left.items())
+    say = rank_zero_info if forwards and not left else rank_zero_warn
+    say(f"Fused RMSNorm: converted {len(forwards)} layers." + f" These compute something else: {others}." * bool(left))
+    with with_forward(forwards):
+        yield
+
+
+def _forward(layer: nn.Module, kernel: Any, formula: _Formula, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    (x,) = (*args, *kwargs.values())
+    weight = getattr(layer, formula.weight) if formula.weight else x.new_ones(x.shape[-1])
+    if x.device.type != "hpu" or (x.dtype, weight.dtype) not in formula.result_types:
+        return type(layer).forward(layer, x)  # a copy of the model on the host, or float64
+    # With two dtypes the bridge describes the backward pass wrongly to its compiler. It tests ranks 3 to 5.
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    gamma = (weight.float() + formula.offset if formula.offset else weight).to(dtype)
+    rows = x if 3 <= x.dim() <= 5 else x.reshape(1, -1, x.shape[-1])
+    output = kernel.apply(rows.to(dtype), gamma, formula.epsilon).to(formula.result_types[x.dtype, weight.dtype])
+    return output if rows is x else output.reshape(x.shape)
+
+
+def _recognise(layer: nn.Module) -> _Formula | None:
+    weights = dict(layer.named_parameters(recurse=False))
+    shapes = [getattr(weight, "ds_shape", weight.shape) for weight in weights.values()]
+    if not weights and "norm" in type(layer).__name__.lower():  # a probe must not run just any module
+        shapes = [getattr(layer, "normalized_shape", [8])]
+    is_plain = not any(layer.children()) and "forward" not in vars(layer)
+    if not is_plain or list(map(len, shapes)) != [1] or len(inspect.signature(layer.forward).parameters) != 1:
+        return None
+    with torch.no_grad(), torch.device("cpu"), warnings.catch_warnings(), suppress(Exception):  # for a wrong guess
+        warnings.simplefilter("ignore")
+        return _probe(layer, next(iter(weights), None), shapes[0][0])
+    return None
+
+
+def _probe(layer: nn.Module, name: str | None, width: int) -> _Formula | None:
+    def run(x: Tensor, weight: Tensor) -> Tensor:
+        stand_in = torch_internals.with_parameters(layer, {name: weight} if name else {})
+        return type(layer).forward(stand_in, x)
+
+    ones = torch.ones(1, 1, width, dtype=torch.float32)
+    offset = float(run(ones, ones[0, 0] * 0).round().mean()) if name else 0.0
+    gain = float(run(ones * _TINY, ones[0, 0] - offset).mean()) / _TINY
+    epsilon = float(f"{gain**-2:.5g}")
+
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.rand(width, generator=generator, dtype=torch.float32) + 0.5 if name else ones[0, 0]
+    sizes = torch.tensor([epsilon**0.5, 1, 30]).view(3, 1)
+    x = (torch.randn(2, 3, width, generator=generator, dtype=torch.float32) + 1) * sizes
+    for dtype, tolerance in ((torch.float32, 1e-4), (torch.bfloat16, 0.03)):
+        expected = x * (offset + weight) * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        actual = run(x.to(dtype), weight.to(dtype))
+        if actual.shape != x.shape or not torch.allclose(actual.float(), expected, tolerance, 1e-6):
+            return None
+    pairs = itertools.product(_TYPES, repeat=2)
+    return _Formula(name, offset, epsilon, {(a, b): run(x.to(a), weight.to(b)).dtype for a, b in pairs})

@@ -1,0 +1,66 @@
+"""What the emulator and the plugin assume about the card's FP8 operators and its RMSNorm."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lightning_hpu._core import bridge
+from lightning_hpu._core.layers import fp8
+from lightning_hpu._core.layers.fp8 import E4M3, E5M2
+from lightning_hpu._selftest.assumptions import assumption, card
+from lightning_hpu._selftest.cases import expect, refused
+
+
+def _short(values: Tensor, dtype: torch.dtype = E4M3, scale: Tensor | None = None, stochastic: bool = False) -> Tensor:
+    return torch.ops.hpu.cast_to_fp8_v2(values, scale, stochastic, False, dtype)[0]
+
+
+def _wide(short: Tensor) -> list[float]:
+    return torch.ops.hpu.cast_from_fp8(short, None, torch.float32).flatten().tolist()
+
+
+@assumption()
+def fp8_casts() -> None:
+    """A cast rounds to the nearest even number and saturates. E4M3 ends at 240 on Gaudi 2, and at 448 on Gaudi 3."""
+    values = card([17.0, 19.0, 1e9, -math.inf])
+    expect(_wide(_short(values)), [16, 20, fp8.largest_e4m3(), -fp8.largest_e4m3()])
+    expect(_wide(_short(values, E5M2)), [16, 20, 57344, -57344])
+    with refused("float16"):
+        _wide(_short(values.half()))
+
+
+@assumption()
+def fp8_scales() -> None:
+    """Scales multiply, and a column of them scales rows. amax is taken before scaling, and may be infinite."""
+    *copies, amax = torch.ops.hpu.cast_to_fp8_hybrid(card([1.0, -3.0]), card(2.0), card(4.0), False, True)
+    expect(([_wide(copy) for copy in copies], amax.tolist()), ([[2, -6], [4, -12]], 3))
+    expect(_wide(_short(card([[1.0] * 2] * 2), scale=card([[2.0], [4.0]]))), [2, 2, 4, 4])
+    expect(fp8.amax(card([1.0, -math.inf])).item(), math.inf)
+
+
+@assumption()
+def fp8_stochastic_rounding() -> None:
+    """Stochastic rounding gives one of the two neighbours, and the value itself on average."""
+    rounded = _wide(_short(card([16.5] * 4096), stochastic=True))
+    expect((set(rounded), abs(sum(rounded) / 4096 - 16.5) < 0.1), ({16, 18}, True))
+
+
+@assumption()
+def fp8_products() -> None:
+    """A product takes two operands of one FP8 type, any sizes, a scale for each column, and a bias that may be NaN."""
+    for dtype in (E4M3, E5M2):
+        a, b = _short(card([[1.0, 2.0, 3.0]]), dtype), _short(card([[1.0] * 3] * 2), dtype)
+        scales, bias = (card(0.5), card([1.0, 4.0])), card([1.0, math.nan])
+        product = torch.ops.hpu.fp8_gemm_v2(a, False, b, True, None, torch.float32, *scales, bias)
+        expect(str(product.tolist()), "[[4.0, nan]]")
+
+
+@assumption()
+def fused_rms_norm() -> None:
+    """`FusedRMSNorm` computes what `rms_norm` does. If its two inputs differ in type, the result is float32."""
+    x, gamma = torch.randn(2, 3, 16), torch.randn(16)
+    result = bridge.fused_rms_norm().apply(x.to("hpu"), gamma.to("hpu"), 0.1)
+    torch.testing.assert_close(result.cpu(), F.rms_norm(x, [16], gamma, 0.1), atol=1e-3, rtol=1e-3)
+    expect(bridge.fused_rms_norm().apply(x.bfloat16().to("hpu"), gamma.to("hpu"), 0.1).dtype, torch.float32)

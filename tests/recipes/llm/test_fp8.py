@@ -1,0 +1,55 @@
+import pytest
+import torch
+
+from lightning_hpu.utilities import quantize_to_fp8
+from lightning_hpu_recipes.common.errors import RecipeError
+from tests.processes import fork_ranks
+from tests.recipes import tiny as recipes
+from tests.recipes.llm import tiny
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
+def test_logits_stay_close(kind, lazy):
+    model, tokens = tiny.model(kind, initializer_range=0.1), torch.tensor(tiny.prompts([12] * 4))
+    expected = model(tokens).logits
+    quantize_to_fp8(model, lambda: model(tokens.to("hpu")), torch.float32)
+    assert 0.005 < (model(tokens.to("hpu")).logits.cpu() - expected).norm() / expected.norm() < 0.15
+
+
+@pytest.mark.hpu
+def test_the_wide_model_is_never_whole_on_the_card():
+    model = tiny.model(num_hidden_layers=16, hidden_size=128, intermediate_size=128)
+    in_bfloat16 = 2 * model.num_parameters()
+    quantize_to_fp8(model, lambda: model(torch.ones(1, 2, dtype=torch.long, device="hpu")))
+    assert torch.hpu.max_memory_allocated() < 0.6 * in_bfloat16
+
+
+@pytest.mark.parametrize(("ranks", "is_lazy"), [(1, True), (2, True), (2, False)])
+def test_predict_with_graphs_and_a_split_model(ranks, is_lazy):
+    model, tokenizer = tiny.save(initializer_range=0.1)
+    texts = tiny.write_texts("prompts.jsonl", "prompt", 20, longest=6)
+    words = "--data.predict_file=prompts.jsonl", "--model.max_new_tokens=3", f"--model.tensor_parallel={ranks}"
+    env = {"PT_HPU_ENABLE_LAZY_COLLECTIVES": "true"}
+
+    def predict():
+        tiny.run("predict", "--model.fp8_weights=true", *words, accelerator="hpu")
+
+    fork_ranks(predict, ranks=ranks, lazy=is_lazy, env=env)
+    pairs = zip(recipes.predictions("out"), tiny.records(model, tokenizer, texts, 3), strict=True)
+    assert sum(ours == theirs for ours, theirs in pairs) >= 12  # rounding decides between a random model's scores
+
+
+def test_the_cpu_is_refused():
+    tiny.save()
+    with pytest.raises(RecipeError, match="needs a Gaudi 2"):
+        tiny.run("predict", "--model.fp8_weights=true", "--data.prompt=w1")
+
+
+@pytest.mark.hpu
+def test_fit_takes_the_precision():
+    tiny.save()
+    tiny.write_texts("train.jsonl", "text", 20)
+    words = "--data.train_file=train.jsonl", "--data.max_length=16", "--trainer.max_steps=2", "--trainer.precision=fp8"
+    tiny.run("fit", *words, accelerator="hpu")
+    assert recipes.metrics("out")["precision"] == "fp8"
