@@ -20,19 +20,27 @@ PathLike = str | Path
 
 def save(checkpoint: dict[str, Any], path: PathLike) -> None:
     checkpoint = map_tensors(checkpoint, _to_cpu)
+    if not _is_url(path):
+        _replace_atomically(checkpoint, Path(path).expanduser())
+        return
     filesystem, location = fsspec.url_to_fs(str(path))
-    filesystem.makedirs(os.path.dirname(location), exist_ok=True)
     if isinstance(filesystem, LocalFileSystem):
         _replace_atomically(checkpoint, Path(location))
-    else:
-        with filesystem.transaction, filesystem.open(location, "wb") as file:
-            torch.serialization.save(checkpoint, file)
+        return
+    filesystem.makedirs(os.path.dirname(location), exist_ok=True)
+    with filesystem.transaction, filesystem.open(location, "wb") as file:
+        torch.serialization.save(checkpoint, file)
 
 
 def load(path: PathLike, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
-    with fsspec.open(str(path), "rb", expand=False) as file:
+    with fsspec.open(str(path), "rb", expand=False) if _is_url(path) else Path(path).expanduser().open("rb") as file:
         checkpoint: dict[str, Any] = torch.serialization.load(file, map_location, weights_only=weights_only)
     return checkpoint
+
+
+def _is_url(path: PathLike) -> bool:
+    """fsspec would also read the folder name `a::b` as a chain of two URLs."""
+    return "://" in str(path)
 
 
 def keep_ties(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
@@ -47,12 +55,18 @@ def keep_ties(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
 def _replace_atomically(checkpoint: dict[str, Any], path: Path) -> None:
     # Beside the target, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with partial.open("wb") as file:
             torch.serialization.save(checkpoint, file)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except (OSError, RuntimeError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__  # torch's writer fails again as it closes
+        if not isinstance(cause, OSError):
+            raise
+        raise OSError(cause.errno, f"The checkpoint {path} cannot be written: {cause.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
 

@@ -9,35 +9,24 @@ import torch
 from torch import Tensor
 
 from ..common.data.cache import Sample, chunks
+from ..common.data.tokens import encode
 from ..common.tensors import IGNORED
 
-_CHARACTERS_AT_ONCE = 1 << 18
 _SHUFFLED_TOGETHER = 10_000
 
 
-def cut_blocks(texts: Iterable[str], tokenizer: Any, size: int) -> Iterator[Sample]:
+def cut_blocks(texts: Iterable[str], tokenizer: Any, size: int, separator: str = "\n") -> Iterator[Sample]:
     """Join the texts and cut them every `size` tokens. The last block is shorter, and nothing is dropped."""
     rest: list[int] = []
-    for batch in _batches(texts):
-        for tokens in tokenizer(batch, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids:
-            rest += tokens
-        whole = len(rest) - len(rest) % size
-        yield from ({"tokens": block, "length": size} for block in np.array(rest[:whole], np.int32).reshape(-1, size))
-        rest = rest[whole:]
+    separated = (separator + text if number else text for number, text in enumerate(texts))
+    for tokens in encode(tokenizer, separated, special=False):
+        rest += tokens
+        if whole := len(rest) - len(rest) % size:
+            blocks = np.array(rest[:whole], np.int32).reshape(-1, size)
+            yield from ({"tokens": block, "length": size} for block in blocks)
+            rest = rest[whole:]
     if rest:
         yield {"tokens": np.array(rest, np.int32), "length": len(rest)}
-
-
-def _batches(texts: Iterable[str]) -> Iterator[list[str]]:
-    batch, characters = [], 0
-    for text in texts:
-        batch.append(text)
-        characters += len(text)
-        if characters > _CHARACTERS_AT_ONCE:
-            yield batch
-            batch, characters = [], 0
-    if batch:
-        yield batch
 
 
 class Masker:

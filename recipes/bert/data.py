@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticLoader
 
-from ..common.data import examples
+from ..common.data import examples, tokens
 from ..common.data.cache import Sample, cached_folder, column
 from ..common.data.formats import Columns
 from ..common.data.module import MOST_HELD_OUT, Split, TextDataModule
@@ -79,10 +79,14 @@ class BertDataModule(TextDataModule):
 
         def fill(folder: Path) -> None:
             rank_zero_info(f"Training a tokenizer of {size:,} tokens on {source.name}.")
-            tokens = train_vocabulary(lambda: (text for (text,) in source.read(Counter())), size)
-            (folder / "tokens.json").write_text(json.dumps(tokens))
+            vocabulary = train_vocabulary(lambda: (text for (text,) in self.limited(source).read(Counter())), size)
+            (folder / "tokens.json").write_text(json.dumps(vocabulary))
 
-        return list(json.loads((cached_folder(["vocabulary", source.key, size], fill) / "tokens.json").read_text()))
+        return list(
+            json.loads(
+                (cached_folder(["vocabulary", self.limited(source).key, size], fill) / "tokens.json").read_text()
+            )
+        )
 
     @override
     def state_dict(self) -> dict[str, Any]:
@@ -100,6 +104,8 @@ class BertDataModule(TextDataModule):
     def masker(self) -> Masker:
         if self.tokenizer.mask_token_id is None:
             raise RecipeError(f"The tokenizer of {self.tokenizer.name_or_path} has no mask token. Name a BERT model.")
+        if None in (self.tokenizer.cls_token_id, self.tokenizer.sep_token_id, self.tokenizer.pad_token_id):
+            raise RecipeError(f"The tokenizer of {self.tokenizer.name_or_path} lacks a first, last or padding token.")
         return Masker(self.tokenizer, self.max_length, self.mask_probability)
 
     @override
@@ -117,17 +123,18 @@ class BertDataModule(TextDataModule):
         texts = (text for (text,) in records)
         if split == "predict":
             return (self._question(text, notes) for text in texts)
-        return cut_blocks(texts, self.tokenizer, self.max_length - 2)
+        return cut_blocks(texts, self.tokenizer, self.max_length - 2, "" if self.data_version == 1 else "\n")
 
     def _question(self, text: str, notes: Counter[str]) -> Sample:
-        mask, whole = self.tokenizer.mask_token_id, self.tokenizer(text, verbose=False).input_ids
+        mask, (whole,) = self.tokenizer.mask_token_id, tokens.encode(self.tokenizer, [text], limit=self.max_length)
         ids = whole[:-1][: self.max_length - 1] + whole[-1:]
         notes[f"texts truncated to {self.max_length} tokens"] += len(ids) < len(whole)
-        if mask not in whole:
+        count = max(whole.count(mask), text.count(self.tokenizer.mask_token))
+        if not count:
             raise RecipeError(
                 f"{text[:60]!r} has no {self.tokenizer.mask_token}. Put one where a word is to be filled in."
             )
-        if whole.count(mask) > min(ids.count(mask), self.masker.slots):
+        if count > min(ids.count(mask), self.masker.slots):
             raise RecipeError(
                 f"{text[:60]!r} has a mask beyond the block, or too many masks. Raise `--data.max_length`."
             )
@@ -158,7 +165,7 @@ class BertDataModule(TextDataModule):
     def loader(self, samples: Any, split: Split) -> StaticLoader:
         masker = self.masker
         if split == "predict":
-            return self.static_loader(samples, split, collate_fn=self._collate_questions)
+            return self.static_loader(self.unfinished(samples), split, collate_fn=self._collate_questions)
         if isinstance(samples, BlockStream):
             collate = partial(_collate_stream, masker)
             return self.static_loader(samples, split, collate_fn=collate, units=lambda row: masker.count(len(row[0])))

@@ -2,7 +2,7 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForMaskedLM, BertConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModelForMaskedLM, BertConfig
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
@@ -12,7 +12,12 @@ from ..common.module import RecipeModule
 from ..common.tensors import additive_mask, token_losses
 
 _SMALL = {"num_hidden_layers": 4, "hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
-_HEADS = {"bert": "cls", "roberta": "lm_head", "xlm-roberta": "lm_head", "camembert": "lm_head"}
+# The layers of the head, for the models that take a ready mask. Others get their whole head, at every position.
+_HEADS = {
+    "bert": ["cls"],
+    **{kind: ["lm_head"] for kind in ("roberta", "xlm-roberta", "camembert")},
+    "distilbert": ["vocab_transform", "activation", "vocab_layer_norm", "vocab_projector"],
+}
 
 
 class BertModule(RecipeModule):
@@ -44,6 +49,7 @@ class BertModule(RecipeModule):
                 model = AutoModelForMaskedLM.from_pretrained(self.model_name_or_path, config=config, **self.loading)
             except OSError as error:
                 raise RecipeError(f"{error} For random weights, pass `--model.from_scratch true`.") from error
+        self._check_length(model)
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
@@ -53,8 +59,11 @@ class BertModule(RecipeModule):
         config = (
             AutoConfig.from_pretrained(name, trust_remote_code=self.trust_remote_code) if name else BertConfig(**_SMALL)
         )
-        if config.model_type not in _HEADS:
-            raise RecipeError(f"{name} is a {config.model_type} model. This recipe trains {', '.join(_HEADS)}.")
+        is_masked = type(config) in MODEL_FOR_MASKED_LM_MAPPING or "AutoModelForMaskedLM" in getattr(
+            config, "auto_map", {}
+        )
+        if not is_masked or config.is_encoder_decoder:
+            raise RecipeError(f"{name} is a {config.model_type} model. This recipe trains masked language models.")
         if unknown := [key for key in self.config_changes if not hasattr(config, key)]:
             raise RecipeError(f"`--model.config` sets {unknown}, which {type(config).__name__} does not have.")
         if self.from_scratch and (tokenizer := getattr(data, "tokenizer", None)):
@@ -69,18 +78,28 @@ class BertModule(RecipeModule):
             raise RecipeError(
                 f"The tokenizer has more than the model's {config.vocab_size} tokens. Use the model's own."
             )
-        longest = config.max_position_embeddings - (0 if config.model_type == "bert" else config.pad_token_id + 1)
-        if getattr(data, "max_length", 0) > longest:
-            raise RecipeError(f"The model takes {longest} tokens at most. Lower `--data.max_length`.")
         return config
+
+    def _check_length(self, model: Any) -> None:
+        # RoBERTa and its kin count positions from behind the padding token.
+        table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+        unused = 0 if getattr(table, "padding_idx", None) is None else table.padding_idx + 1  # type: ignore[union-attr]
+        longest = (getattr(model.config, "max_position_embeddings", None) or math.inf) - unused
+        if getattr(self.datamodule, "max_length", 0) > longest:
+            raise RecipeError(f"The model takes {longest} tokens at most. Lower `--data.max_length`.")
 
     def masked_logits(self, input_ids: Tensor, attention_mask: Tensor, masked_positions: Tensor) -> Tensor:
         """`[batch, masked, vocabulary]`. The head is the widest layer, so it sees only the positions that count."""
-        mask = additive_mask(attention_mask[:, None, None, :].bool(), self.model.dtype)
-        hidden = self.model.base_model(input_ids, attention_mask=mask).last_hidden_state
-        chosen = hidden.gather(1, masked_positions[..., None].expand(-1, -1, hidden.shape[-1]))
-        logits: Tensor = getattr(self.model, _HEADS[self.model.config.model_type])(chosen)
-        return logits
+        head = _HEADS.get(self.model.config.model_type)
+        if head is None:
+            values = self.model(input_ids, attention_mask=attention_mask.long()).logits
+        else:
+            mask = additive_mask(attention_mask[:, None, None, :].bool(), self.model.dtype)
+            values = self.model.base_model(input_ids, attention_mask=mask).last_hidden_state
+        chosen: Tensor = values.gather(1, masked_positions[..., None].expand(-1, -1, values.shape[-1]))
+        for name in head or ():
+            chosen = getattr(self.model, name)(chosen)
+        return chosen
 
     def _logits(self, batch: StaticBatch) -> Tensor:
         return self.masked_logits(*(batch.data[name] for name in ("input_ids", "attention_mask", "masked_positions")))

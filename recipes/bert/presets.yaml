@@ -23,7 +23,7 @@ bert-base-batch32:
     model.config: {num_hidden_layers: 12, hidden_size: 768, num_attention_heads: 12, intermediate_size: 3072}
     model.learning_rate: 5.0e-5
     model.lr_schedule: linear
-    data.dataset_name: ["rojagtap/bookcorpus", "wikimedia/wikipedia:20231101.en"]
+    data.dataset_name: ["rojagtap/bookcorpus", "wikimedia/wikipedia:20231101.en@b04c8d1ceb2f5cd4588862100d08de323dccfbaa"]
     data.vocab_size: 32000
     data.max_length: 512
     data.batch_size: 32

@@ -17,3 +17,8 @@ def is_stateful(model: Any) -> bool:
 
 def config_keys(diffusers_class: Any) -> set[str]:
     return set(diffusers_class._get_init_keys(diffusers_class))
+
+
+def apply_gate(experts: Any, gate_and_up: Any) -> Any:
+    """The activation between the two projections of Transformers' experts."""
+    return experts._apply_gate(gate_and_up)

@@ -1,5 +1,6 @@
 """The LightningModule of the recipes: optimizer, exact averages, resuming and export."""
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,11 +16,11 @@ from typing_extensions import override
 from lightning_hpu.data import StaticBatch
 from lightning_hpu.utilities import is_logging_step
 
-from . import random_state
+from . import arguments, models, random_state
 from ._internals import forget_train_loader
 from .errors import RecipeError
 from .ranks import gather
-from .sharding import full_state_dict
+from .sharding import full_state_dict, local_shard
 
 _SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 
@@ -55,15 +56,18 @@ class RecipeModule(LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
+        arguments.keep_plain(self, "model.")
         if min(learning_rate, weight_decay, warmup_steps) < 0:
             raise RecipeError("`--model.learning_rate`, `weight_decay` and `warmup_steps` cannot be negative.")
-        self.model_name_or_path, self.trust_remote_code = model_name_or_path, trust_remote_code
+        self.model_name_or_path = models.locate(arguments.plain(model_name_or_path))
+        self.trust_remote_code = trust_remote_code
         self.gradient_checkpointing = gradient_checkpointing
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.warmup_steps, self.lr_schedule = warmup_steps, lr_schedule
         self.model = None
         self.summary: dict[str, Any] = {}
         self._tallies: dict[str, Tensor] = {}
+        self._loss_sum, self._loss_count = torch.zeros(()), 0
         self._random_states: list[dict[str, Any]] | None = None
 
     def build_model(self) -> nn.Module:
@@ -89,7 +93,7 @@ class RecipeModule(LightningModule):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
-    def export(self, folder: Path) -> None:
+    def export(self, folder: str | Path) -> None:
         """Write the model in Hugging Face's format. Call it on every rank."""
         state = full_state_dict(self.trainer, self.model)
         if self.trainer.is_global_zero:
@@ -165,22 +169,57 @@ class RecipeModule(LightningModule):
         # Logged in every step, the progress bar would make the host wait in every step.
         if is_logging_step(self.trainer) and self._loss_count:
             mean = self.trainer.strategy.reduce(self._loss_sum.clone(), reduce_op="mean").item() / self._loss_count
+            self._require_finite(math.isfinite(mean), "The loss is")
             self._loss_sum.zero_()
             self._loss_count = 0
             rate = self.trainer.optimizers[0].param_groups[0]["lr"]
             self.log("train_loss", torch.tensor(mean), prog_bar=True)
             self.log("learning_rate", torch.tensor(float(rate)))
 
+    @torch.no_grad()
+    def check_weights(self) -> None:
+        """Call it on every rank, before the weights are written anywhere. It makes the host wait."""
+        shards = [local_shard(parameter) for parameter in self.parameters() if parameter.requires_grad]
+        sums = [shard.sum(dtype=torch.float32).to(self._loss_sum.device) for shard in shards]
+        is_finite = bool(torch.stack([self._loss_sum, *sums]).isfinite().all())
+        self._require_finite(all(gather(is_finite)), "The loss or a weight is")
+
+    def _require_finite(self, is_finite: bool, subject: str) -> None:
+        if not is_finite:
+            raise RecipeError(
+                f"{subject} not finite after {self.global_step:,} steps, so nothing more is saved or exported. Lower"
+                " `--model.learning_rate`, or use bfloat16 in place of float16. An earlier checkpoint stays as it is,"
+                " and `--ckpt_path` starts another run from it."
+            )
+
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_weights()
         checkpoint["random_states"] = random_state.collect(self.trainer)
+        checkpoint["data_version"] = getattr(self.datamodule, "data_version", None)
+        checkpoint["data_digest"] = getattr(self.datamodule, "digests", {}).get("train")
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._random_states = checkpoint.get("random_states")
+            if checkpoint.get("data_version", 1) == 1 and hasattr(self.datamodule, "read_as_first_release"):
+                self.datamodule.read_as_first_release()
             for group in (group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]):
                 group["fused"] = self._fuses_in_torch()
+            self._set_learning_rate(checkpoint)
+
+    def _set_learning_rate(self, checkpoint: dict[str, Any]) -> None:
+        """The optimizer's saved state would overrule a rate that differs from the checkpoint's."""
+        saved = checkpoint.get("hyper_parameters", {}).get("learning_rate", self.learning_rate)
+        if saved == self.learning_rate:
+            return
+        if not (saved and checkpoint.get("optimizer_states")):
+            raise RecipeError(f"This checkpoint resumes only at its own `--model.learning_rate`, {saved}.")
+        for schedule in checkpoint["lr_schedulers"]:
+            schedule["base_lrs"] = [rate * self.learning_rate / saved for rate in schedule["base_lrs"]]
+        for group in (group for state in checkpoint["optimizer_states"] for group in state["param_groups"]):
+            group.update({name: group[name] * self.learning_rate / saved for name in ("lr", "initial_lr")})
 
     # Evaluation
 
@@ -204,6 +243,7 @@ class RecipeModule(LightningModule):
         self._tallies = {}
         if totals:
             scores = self.scores({name: float(total / count) for name, (total, count) in totals.items()})
+            self._require_finite(math.isfinite(scores.get("loss", 0)), "The held-out loss is")
             for name, value in scores.items():
                 self.log(f"{prefix}_{name}", value, prog_bar=name == "loss", sync_dist=True)
 

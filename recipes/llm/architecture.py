@@ -3,35 +3,80 @@
 import inspect
 from typing import Any
 
+from torch import Tensor
+
 from ..common._internals import is_stateful
 from ..common.errors import RecipeError
+from ..common.tensors import additive_mask
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
+_NOT_EXACT = {
+    # They count positions from behind the padding token.
+    *("camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"),
+    # They keep no cache of the usual kind, or do not follow a given mask.
+    *("blt", "dory", "moshi", "openai-gpt", "reformer", "whisper", "xlm"),
+}
+# Their windows are followed at any length. Those of other models are followed up to their width.
+WITH_WINDOWS = {
+    *("afmoe", "cohere2", "cwm", "doge", "dots1", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text"),
+    *("gpt_oss", "ministral", "ministral3", "mistral", "mixtral", "olmo3", "phi3", "phimoe", "qwen2", "qwen2_moe"),
+    *("qwen3", "qwen3_moe", "smollm3", "starcoder2", "vaultgemma"),
+}
+
+
+def has_alibi(config: Any) -> bool:
+    """Such a model works positions out from a 2D mask, so it takes no mask between documents."""
+    return config.model_type == "bloom" or bool(getattr(config, "alibi", False))
 
 
 def takes_positions(model: Any) -> bool:
-    """If not, it has ALiBi, which works positions out from a 2D mask."""
-    return "position_ids" in inspect.signature(model.forward).parameters and not getattr(model.config, "alibi", False)
+    return "position_ids" in inspect.signature(model.forward).parameters and not has_alibi(model.config)
 
 
 def require_supported(model: Any) -> None:
     config = model.config.get_text_config()
-    only_attends = not is_stateful(model) and set(_layer_types(config)) <= _ATTENTION
-    if not (only_attends and (takes_positions(model) or config.model_type in ("bloom", "falcon"))):
+    only_attends = not is_stateful(model) and _layer_types(config) <= _ATTENTION
+    if config.model_type in _NOT_EXACT or not (only_attends and (takes_positions(model) or has_alibi(config))):
         raise RecipeError(
-            f"{config.model_type} models are not supported. This recipe takes BLOOM, and models of attention layers"
-            " that accept `position_ids`, such as Llama."
+            f"{config.model_type} models are not supported: their results would not be exact in fixed shapes. This"
+            " recipe takes BLOOM, and most models of attention layers that accept `position_ids`, such as Llama."
         )
 
 
 def context_length(config: Any) -> int | None:
-    """The most tokens that can all attend to each other. A sliding window is not followed beyond its width."""
+    return min(context_limits(config).values(), default=None)
+
+
+def context_limits(config: Any) -> dict[str, int]:
+    """The lengths past which a row's result would depend on its neighbours or be wrong, by their cause."""
     config = config.get_text_config()
-    names = ["max_position_embeddings", "seq_length"]
-    if set(_layer_types(config)) != {"full_attention"}:
-        names += ["sliding_window", "window_size", "attention_chunk_size"]
-    return min((limit for name in names if (limit := getattr(config, name, None))), default=None)
+    names = ["max_position_embeddings", "seq_length", "window_size"]
+    if config.model_type not in WITH_WINDOWS and _layer_types(config) != {"full_attention"}:
+        names += ["sliding_window", "attention_chunk_size"]
+    limits = {name: getattr(config, name, None) for name in names}
+    if getattr(config, "attn_temperature_tuning", False):
+        limits["floor_scale"] = config.floor_scale - 1
+    rope = getattr(config, "rope_parameters", None) or {}
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        # Past this length, positions are scaled by the longest row of the batch.
+        if settings.get("rope_type") == "longrope" or settings.get("llama_4_scaling_beta"):
+            limits[f"{settings.get('rope_type')} positions"] = settings["original_max_position_embeddings"]
+    return {name: limit for name, limit in limits.items() if isinstance(limit, int) and limit > 0}
 
 
-def _layer_types(config: Any) -> list[str]:
-    return getattr(config, "layer_types", None) or []
+def attention_mask(model: Any, is_visible: Tensor, queries: Tensor, keys: Tensor) -> Tensor | dict[str, Tensor]:
+    """`is_visible` is [rows, queries, keys]. The positions of the queries and the keys broadcast to that."""
+    config = model.config.get_text_config()
+    kinds = _layer_types(config) if config.model_type in WITH_WINDOWS else {"full_attention"}
+    masks = {}
+    for kind in sorted(kinds):
+        within = is_visible
+        if kind == "sliding_attention":
+            within = is_visible & (keys > queries - config.sliding_window)
+        masks[kind] = additive_mask(within[:, None], model.dtype)
+    return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def _layer_types(config: Any) -> set[str]:
+    has_window = getattr(config, "sliding_window", None)
+    return set(getattr(config, "layer_types", None) or ["sliding_attention" if has_window else "full_attention"])

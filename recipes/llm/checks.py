@@ -6,21 +6,25 @@ from typing import Any
 from transformers import AutoConfig
 
 from ..common.errors import RecipeError
-from .architecture import context_length
+from . import lora
+from .architecture import context_limits
 
 
 def check_job(module: Any, data: Any, stage: str) -> None:
-    config = AutoConfig.from_pretrained(module.model_name_or_path, trust_remote_code=module.trust_remote_code)
+    config = AutoConfig.from_pretrained(module.base_name, trust_remote_code=module.trust_remote_code)
     if config.is_encoder_decoder:
         raise RecipeError(f"{module.model_name_or_path} is an encoder-decoder model. Use the t5 recipe.")
-    context = context_length(config) or math.inf
+    cause, context = min(context_limits(config).items(), key=lambda item: item[1], default=("", math.inf))
+    _check_adapters(module, stage)
     if stage != "predict":
         if module.tensor_parallel > 1:
             raise RecipeError("`--model.tensor_parallel` is for `predict`. Use a DeepSpeed or FSDP strategy here.")
         if module.fp8_weights:
             raise RecipeError("`--model.fp8_weights` is for `predict`. To train in FP8, use `--trainer.precision fp8`.")
         if data.max_length > context:
-            raise RecipeError(f"`--data.max_length` is {data.max_length}, beyond the model's context of {context}.")
+            raise RecipeError(
+                f"`--data.max_length` is {data.max_length}, beyond the model's context of {context} ({cause})."
+            )
         return
     if getattr(data.trainer.strategy, "shards_weights", False):
         raise RecipeError("`predict` splits a model with `--model.tensor_parallel`. Leave `--trainer.strategy` out.")
@@ -30,15 +34,30 @@ def check_job(module: Any, data: Any, stage: str) -> None:
         _check_fp8(data.trainer)
     if module.loads_late and (module.lora_rank or module.model is not None or data.trainer.ckpt_path):
         raise RecipeError(
-            "`--model.tensor_parallel` and `fp8_weights` read a model's files, not a checkpoint or an adapter. Give a"
+            "`--model.tensor_parallel` and `fp8_weights` read a model's files, not a checkpoint. Give a"
             " run's `model` folder as `--model.model_name_or_path`."
         )
     lengths = data.prompt_lengths
     if lengths.max() + module.max_new_tokens > context:
         raise RecipeError(
             f"Prompt {lengths.argmax() + 1} has {lengths.max():,} tokens. With {module.max_new_tokens:,} new ones, that"
-            f" is beyond the model's context of {context:,}. Truncate with `--data.max_input_tokens`, or lower"
-            " `--model.max_new_tokens`."
+            f" is beyond the model's context of {context:,} ({cause}). Truncate with `--data.max_input_tokens`, or"
+            " lower `--model.max_new_tokens`."
+        )
+
+
+def _check_adapters(module: Any, stage: str) -> None:
+    config = module.adapter_config
+    if config is None:
+        if not (module.merge_lora or module.lora_rank):
+            raise RecipeError("`--model.merge_lora false` needs `--model.lora_rank`, or an adapter as the model.")
+        return
+    if module.lora_rank not in (0, getattr(config, "r", 0)):
+        raise RecipeError(f"{module.model_name_or_path} is an adapter, and keeps its rank. Drop `--model.lora_rank`.")
+    if not lora.is_plain(config) and (stage == "fit" or module.shards_weights):
+        raise RecipeError(
+            f"{module.model_name_or_path} holds more than LoRA weights of linear layers, so it can be neither trained"
+            " nor sharded here. Merge it with PEFT's `merge_and_unload`, and give the result as the model."
         )
 
 

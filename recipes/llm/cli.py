@@ -2,14 +2,15 @@
 
 import hashlib
 import json
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from ..common.cli import RecipeCLI
-from ..common.cli.predictions import PredictionWriter
+from ..common.cli.predictions import PredictionWriter, job_path
 from ..common.cli.report import Report
 from ..common.errors import RecipeError
 
@@ -34,6 +35,10 @@ class LLMCLI(RecipeCLI):
     @override
     def prepare_data(self, stage: str) -> None:
         super().prepare_data(stage)
+        if stage == "predict" and self.datamodule.data_version == 1:
+            _require_same_as_first_release(self.model, self.datamodule, job_path(self.folder.path))
+        if stage == "predict" and self.model.lora_rank and not (self.options.ckpt_path or self.model.adapter_config):
+            rank_zero_warn("`--model.lora_rank` has no effect without `--ckpt_path`. Or give an adapter as the model.")
         switches = getattr(self.trainer.strategy, "gaudi_config", None)
         if stage == "predict" and switches and switches.torch_compile:
             rank_zero_info(
@@ -57,39 +62,30 @@ class TokenReport(Report):
 
 
 class ContinuingWriter(PredictionWriter):
-    """Tells the module which prompts an interrupted run has finished, if that run had the same job."""
-
-    @override
-    def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
-        super().on_predict_start(trainer, pl_module)
-        done, is_same_job = set(), True
-        if self.file is not None:
-            note, job = self.path.with_suffix(".job"), _fingerprint(pl_module)
-            done = self.file.done
-            if is_same_job := not done or (note.exists() and note.read_text() == job):
-                note.write_text(job)
-        pl_module.done, is_same_job = trainer.strategy.broadcast((done, is_same_job))
-        if not is_same_job:
-            raise RecipeError(
-                f"The interrupted run in {self.path.parent} had other prompts, or another model, seed or generation"
-                " setting. Resume with its own, or start again with `--overwrite`."
-            )
-        if done:
-            rank_zero_info(f"{len(done):,} prompts are done already.")
+    """Also prints the answer to a single prompt, and scores the answers to inputs that have a reference."""
 
     @override
     def on_predict_end(self, trainer: Trainer, pl_module: Any) -> None:
         super().on_predict_end(trainer, pl_module)
-        if self.file is not None:
-            self.path.with_suffix(".job").unlink()
-            if pl_module.datamodule.prompt is not None:
-                print(f"\n{json.loads(self.path.read_bytes())['prediction']}")
+        if self.file is None:
+            return
+        if pl_module.datamodule.prompt is not None:
+            print(f"\n{json.loads(self.path.read_bytes())['prediction']}")
+        with self.path.open("rb") as file:
+            rows = (row for row in map(json.loads, file) if isinstance(row.get("reference"), str))
+            matches = [row["prediction"].strip() == row["reference"].strip() for row in rows]
+        if matches:
+            pl_module.summary["exact_match"] = sum(matches) / len(matches)
 
 
-def _fingerprint(module: Any) -> str:
-    data = module.datamodule
+def _require_same_as_first_release(module: Any, data: Any, note: Path) -> None:
+    """That release kept this digest of an interrupted run's job."""
     settings = [module.model_name_or_path, module.max_new_tokens, module.generation, data.seed]
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
     for rows in data.samples("predict").select_columns("input_ids").iter(1000):
         digest.update(json.dumps(rows["input_ids"]).encode())
-    return digest.hexdigest()
+    if note.exists() and note.read_text().isalnum() and note.read_text() != digest.hexdigest():
+        raise RecipeError(
+            f"The interrupted run in {note.parent} had other prompts. Resume with its own, or start again with"
+            " `--overwrite`."
+        )

@@ -1,22 +1,28 @@
+import json
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 from typing_extensions import override
 
-from ..common.data import examples
-from ..common.data.cache import Sample, chunks, column
-from ..common.data.formats import Columns
+from ..common.data import examples, tokens
+from ..common.data.cache import Sample, column
+from ..common.data.formats import Columns, FileOptions, MissingColumnError
 from ..common.data.module import Split, TextDataModule
 from ..common.data.records import Record
 from ..common.data.sources import Source
 from ..common.errors import RecipeError
+from .architecture import has_alibi
+from .chat import ChatEncoder, with_one_start
 from .checks import check_job
-from .packing import pack
+from .packing import pack, pack_labelled
 
-_TEXTS_AT_ONCE = 128
+_OF_CONVERSATIONS = ("messages_column", "prompt_column", "completion_column")
 _EXAMPLE_PROMPTS = (
     "DeepSpeed is a machine learning framework",
     "In Python, a generator is",
@@ -25,15 +31,20 @@ _EXAMPLE_PROMPTS = (
 
 
 class LLMDataModule(TextDataModule):
-    """Documents packed into rows for training, and prompts to continue.
+    """Documents or conversations packed into rows for training, and prompts to continue.
+
+    Data without the column of documents or prompts holds conversations: `messages`, or `prompt` and `completion`.
 
     Args:
         text_column: The column of documents.
-        max_length: The tokens in a packed row. Only longer documents are cut, and none of their text is lost.
+        max_length: The tokens in a packed row. A longer document goes on in the next; a conversation is cut.
         prompt: One prompt, in place of a file.
         prompt_column: The column of prompts.
         max_input_tokens: Keep only so many tokens of each prompt, from its start.
         chat_template: Send each prompt as a user's message in the tokenizer's chat template.
+        system_prompt: For every prompt, and every conversation that has none of its own.
+        messages_column: Read conversations from this column, whatever others there are.
+        completion_column: The column of answers to the prompts.
     """
 
     def __init__(
@@ -45,6 +56,9 @@ class LLMDataModule(TextDataModule):
         prompt_column: str = "prompt",
         max_input_tokens: int | None = None,
         chat_template: bool = False,
+        system_prompt: str | None = None,
+        messages_column: str | None = None,
+        completion_column: str = "completion",
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -56,64 +70,84 @@ class LLMDataModule(TextDataModule):
             raise RecipeError("Give `--data.prompt` or a file or data set, not both. `--data.prompt null` drops it.")
         self.text_column, self.max_length = text_column, max_length
         self.prompt, self.prompt_column = prompt, prompt_column
-        self.max_input_tokens, self.chat_template = max_input_tokens, chat_template
+        self.max_input_tokens, self.chat_template = max_input_tokens, chat_template or system_prompt is not None
+        self.system_prompt = system_prompt
+        self.messages_column, self.completion_column = messages_column, completion_column
+        self._layouts: dict[Split, Columns] = {}
 
     @override
     def columns(self, split: Split) -> Columns:
-        return {"prompt_column": self.prompt_column} if split == "predict" else {"text_column": self.text_column}
+        plain = {"prompt_column": self.prompt_column} if split == "predict" else {"text_column": self.text_column}
+        if self.data_version == 1:
+            return plain
+        if split not in self._layouts:
+            pair = {"prompt_column": self.prompt_column, "completion_column": self.completion_column}
+            named = [{"messages_column": name} for name in filter(None, [self.messages_column])]
+            usual = [{"messages_column": name} for name in ("messages", "conversations")]
+            choices = [pair, plain, *usual] if split == "predict" else [plain, *usual, pair]
+            if self.text_column != "text" and split != "predict":
+                choices = [plain]
+            self._layouts[split] = self._first_present(split, named or choices) or plain
+        return self._layouts[split]
+
+    def _first_present(self, split: Split, choices: Sequence[Columns]) -> Columns | None:
+        for columns in choices:
+            with suppress(MissingColumnError):
+                if source := self.given_source(split, columns, self.options):
+                    next(iter(source.read(Counter())))
+                    return columns
+        return choices[0] if self.messages_column else None
+
+    @override
+    def given_source(self, split: Split, columns: Columns, options: FileOptions) -> Source | None:
+        if self.data_version > 1:
+            names = tuple(name for option, name in columns.items() if option in _OF_CONVERSATIONS)
+            answers = (self.completion_column,) if split == "predict" else ()
+            options = replace(options, conversations=names, may_be_empty=answers)
+        return super().given_source(split, columns, options)
 
     @override
     def example(self, split: Split) -> Iterable[Record]:
-        return ((text,) for text in (_EXAMPLE_PROMPTS if split == "predict" else examples.paragraphs()))
+        if split == "predict":
+            return [self._as_record(prompt) for prompt in _EXAMPLE_PROMPTS]
+        return zip(examples.paragraphs())
+
+    def _as_record(self, prompt: str) -> Record:
+        return (prompt if self.data_version == 1 else json.dumps(prompt),)
 
     @override
     def source(self, split: Split) -> Source | None:
         if split == "predict" and (prompt := self.prompt) is not None:
-            return Source("The prompt", prompt, lambda _: [(prompt,)])
+            return Source("The prompt", prompt, lambda _: [self._as_record(prompt)])
         return super().source(split)
 
     @override
     def encode(self, records: Iterable[Record], split: Split, notes: Counter[str]) -> Iterator[Sample]:
-        if split != "predict":
-            yield from pack(self._documents(records, notes), self.max_length)
-            return
-        if self.chat_template and not self.tokenizer.chat_template:
-            raise RecipeError("This tokenizer has no chat template. Leave `--data.chat_template` off.")
-        for (text,) in records:
-            tokens = self._prompt_tokens(text)
-            if self.max_input_tokens and len(tokens) > self.max_input_tokens:
-                notes[f"prompts truncated to {self.max_input_tokens} tokens"] += 1
-                tokens = self._truncated(text, tokens, self.max_input_tokens)
-            if not tokens:
-                raise RecipeError(f"The tokenizer makes no token of the prompt {text[:40]!r}.")
-            yield {"prompt": text, "input_ids": np.array(tokens, np.int32), "length": len(tokens)}
+        columns = self.columns(split)
+        if "text_column" in columns:
+            if self.system_prompt is not None:
+                raise RecipeError("`--data.system_prompt` is for conversations, but the data has documents.")
+            return pack(self._documents(records, notes), self.max_length)
+        parse = str if self.data_version == 1 else lambda cell: json.loads(cell.strip() or '""')
+        rows = (dict(zip(columns, map(parse, record), strict=True)) for record in records)
+        encoder = ChatEncoder(self.tokenizer, self.system_prompt, notes)
+        if split == "predict":
+            return (encoder.prompt(row, self.chat_template, self.max_input_tokens) for row in rows)
+        config = AutoConfig.from_pretrained(self.module.base_name, trust_remote_code=self.module.trust_remote_code)
+        return pack_labelled(encoder.examples(rows, self.max_length), self.max_length, alone=has_alibi(config))
 
     def _documents(self, records: Iterable[Record], notes: Counter[str]) -> Iterator[list[int]]:
         if (end := self.tokenizer.eos_token_id) is None:
             raise RecipeError("The tokenizer has no end token to close documents with.")
-        for chunk in chunks(records, _TEXTS_AT_ONCE):
-            for tokens in self.tokenizer([text for (text,) in chunk], verbose=False).input_ids:
-                notes.update({"documents": 1, "tokens": len(tokens)})
-                yield tokens if tokens[-1:] == [end] else [*tokens, end]
+        for row in tokens.encode(self.tokenizer, (text for (text,) in records)):
+            notes.update({"documents": 1, "tokens": len(row)})
+            row = row if self.data_version == 1 else with_one_start(self.tokenizer, row)
+            yield row if row[-1:] == [end] else [*row, end]
 
-    def _prompt_tokens(self, text: str) -> list[int]:
-        if self.chat_template:
-            message = {"role": "user", "content": text}
-            text = self.tokenizer.apply_chat_template([message], add_generation_prompt=True, tokenize=False)
-        return list(self.tokenizer.encode(text, add_special_tokens=not self.chat_template, verbose=False))
-
-    def _truncated(self, text: str, tokens: list[int], limit: int) -> list[int]:
-        if not self.chat_template:
-            return tokens[:limit]
-        # The message is cut, and the template around it stays whole.
-        message = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        while (excess := len(tokens) - limit) > 0:
-            if not (message := message[:-excess]):
-                raise RecipeError(
-                    f"The chat template leaves no room in {limit} tokens. Raise `--data.max_input_tokens`."
-                )
-            tokens = self._prompt_tokens(self.tokenizer.decode(message))
-        return tokens
+    @override
+    def _encoding_key(self) -> Any:
+        """Whether conversations share rows depends on the model."""
+        return super()._encoding_key(), self.trainer and getattr(self.module, "model_name_or_path", None)
 
     @property
     def prompt_lengths(self) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,8 +23,7 @@ from ..common.generation import (
     make_search,
     steps_between_checks,
 )
-from ..common.tensors import additive_mask
-from .architecture import context_length, require_supported, takes_positions
+from .architecture import attention_mask, context_length, require_supported, takes_positions
 
 # One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
 _SHORT_PROMPT, _READ_TOGETHER = 256, 4
@@ -57,6 +56,7 @@ class Generator:
         bucket_size: Prompts are padded to, and attention reads, 1, 2, 3, 4, 6, 8, 12... times this many tokens.
         seed: For sampling.
         speed_up: An HPU strategy's method of that name, or `cuda_graph`.
+        stop: Given a row's new tokens so far, how many of them to end it with, or None to go on.
         overrides: Settings in place of those in `model.generation_config`.
     """
 
@@ -69,6 +69,7 @@ class Generator:
         bucket_size: int = 32,
         seed: int = 0,
         speed_up: SpeedUp | None = None,
+        stop: Callable[[list[int]], int | None] | None = None,
         **overrides: Any,
     ) -> None:
         require_supported(model)
@@ -79,8 +80,8 @@ class Generator:
         self._size = min(size, context_length(model.config) or size)
         if max_length > self._size:
             raise ValueError(f"`max_length` is {max_length}, beyond the model's context of {self._size} tokens.")
-        self._model, self._device, self._dtype = model, model.device, model.dtype
-        self._batch_size, self._seed = batch_size, seed
+        self._model, self._device = model, model.device
+        self._batch_size, self._seed, self._stop = batch_size, seed, stop
         self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
         self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
         self._cache = KeyValueCache(batch_size, self.settings.num_beams, self._size)
@@ -154,12 +155,16 @@ class Generator:
 
     def _collect(self) -> list[tuple[int, list[int]]]:
         done = self._search.done.cpu().flatten().tolist()
-        if not (ended := [slot for slot in self._running if done[slot]]):
+        if not (slots := [slot for slot in self._running if done[slot] or self._stop]):
             return []
         tokens, length = self._search.best()
-        rows = torch.cat([length, tokens], 1).cpu()[ended].tolist()
-        requests = [self._running.pop(slot).request for slot in ended]
-        return [(one.position, row[1:][len(one.prompt) : row[0]]) for one, row in zip(requests, rows, strict=True)]
+        ended = []
+        for slot, (end, *row) in zip(slots, torch.cat([length, tokens], 1).cpu()[slots].tolist(), strict=True):
+            new = row[len(self._running[slot].request.prompt) : end]
+            count = self._stop(new) if self._stop else None
+            if done[slot] or count:  # a row that only the host has ended runs idle until its slot is refilled
+                ended.append((self._running.pop(slot).request.position, new[:count]))
+        return ended
 
     def _read_prompts(self, input_ids: Tensor, last: Tensor) -> list[Tensor]:
         # Padding is on the right, where no real token looks, so it needs no mask.
@@ -172,9 +177,12 @@ class Generator:
         token, position = self._search.last_tokens()
         # The model takes each token for the window's last, and the mask hides what lies beyond its real position.
         cache = self._cache.for_step(position, self._search.parents, window, seen=window - 1)
-        is_visible = torch.arange(window, device=token.device) <= position
+        keys = torch.arange(window, device=token.device)
+        is_visible = keys <= position
+        inputs: dict[str, Any]
         if self._takes_positions:
-            inputs = {"attention_mask": additive_mask(is_visible[:, None, None], self._dtype), "position_ids": position}
+            mask = attention_mask(self._model, is_visible[:, None], position[:, None], keys)
+            inputs = {"attention_mask": mask, "position_ids": position}
         else:
             inputs = {"attention_mask": is_visible.long()}
         self._search.logits.copy_(self._logits(token, cache, **inputs)[:, 0])

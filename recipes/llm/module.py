@@ -1,4 +1,7 @@
+import copy
 import itertools
+import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,11 @@ from ..common.errors import RecipeError
 from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
 from ..common.sharding import full_state_dict
-from ..common.tensors import additive_mask, token_losses
-from . import architecture, calibration, latency, lora
+from . import architecture, calibration, experts, latency, lora
 from . import tensor_parallel as parallel
 from .decoding import Generator, Request
+from .loss import causal_losses
+from .stopping import StopStrings, before_first
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -26,20 +30,23 @@ _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 class LLMModule(RecipeModule):
     """A causal language model. Generation follows its own generation config, except for what is given here.
 
+    `model_name_or_path` may also be an adapter of PEFT's, to generate from or to go on training.
+
     Args:
         max_new_tokens: The longest continuation.
         num_beams: 1 is greedy search or sampling.
         generation: Other settings of Transformers' `generate`, such as `{"do_sample": true, "top_p": 0.9}`.
         ignore_eos: Go on to `max_new_tokens` past any end token, as benchmarks do.
         bucket_size: Prompts and the cache are padded to a few multiples of this many tokens.
+        stop: Texts that end a continuation. The prediction is what comes before the first of them.
         tensor_parallel: In `predict`, split the model over this many devices. Further devices hold further copies.
         fp8_weights: In `predict`, hold the linear layers in FP8, calibrated on the first prompts. Gaudi only.
         latency_runs: After `predict`, time one full batch this often, and report the median.
         lora_rank: Train adapters of this rank and nothing else. 0 trains all weights.
         lora_alpha: Adapters are scaled by this over their rank.
-
-    Attributes:
-        done: The input positions that `predict` passes over, since they have a result.
+        lora_dropout: The share of an adapter's inputs that is dropped in training.
+        lora_targets: The layers that get adapters, such as `[q_proj, v_proj]`. By default, all but the head.
+        merge_lora: Export a plain model with the adapters merged in. If not, export the adapters alone.
     """
 
     def __init__(
@@ -51,11 +58,15 @@ class LLMModule(RecipeModule):
         generation: dict[str, Any] | None = None,
         ignore_eos: bool = False,
         bucket_size: int = 32,
+        stop: list[str] | None = None,
         tensor_parallel: int = 1,
         fp8_weights: bool = False,
         latency_runs: int = 0,
         lora_rank: int = 0,
         lora_alpha: float = 16,
+        lora_dropout: float = 0.0,
+        lora_targets: list[str] | None = None,
+        merge_lora: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
@@ -64,22 +75,49 @@ class LLMModule(RecipeModule):
                 "`--model.max_new_tokens`, `num_beams`, `bucket_size` and `tensor_parallel` are at least 1;"
                 " `latency_runs` and `lora_rank` are at least 0."
             )
+        if not lora_rank and (lora_targets or lora_dropout or lora_alpha != 16):
+            raise RecipeError("`--model.lora_alpha`, `lora_dropout` and `lora_targets` need `--model.lora_rank`.")
+        if not 0 <= lora_dropout < 1 or lora_alpha <= 0:
+            raise RecipeError("`--model.lora_dropout` is from 0 to under 1, and `lora_alpha` is above 0.")
+        generation = dict(generation or {})
+        stops = stop or generation.pop("stop_strings", None) or []
+        self.stop = [stops] if isinstance(stops, str) else list(stops)
+        if self.stop and (not all(self.stop) or num_beams > 1 or ignore_eos):
+            raise RecipeError("`--model.stop` takes no empty text, and goes with neither beams nor `ignore_eos`.")
         self.generation = {
             "num_beams": num_beams,
             **({"eos_token_id": None} if ignore_eos else {}),
-            **(generation or {}),
+            **generation,
         }
         self.max_new_tokens, self.bucket_size, self.latency_runs = max_new_tokens, bucket_size, latency_runs
         self.tensor_parallel, self.lora_rank, self.lora_alpha = tensor_parallel, lora_rank, lora_alpha
+        self.lora_dropout, self.lora_targets, self.merge_lora = lora_dropout, lora_targets, merge_lora
         self.fp8_weights = fp8_weights
-        self.done: set[int] = set()
         self._buffers_as_loaded: dict[str, Tensor] = {}
         self._generator: Generator | None = None
 
     @property
     def causal_model(self) -> Any:
         """The Transformers model, without PEFT's wrapper."""
-        return self.model.get_base_model() if self.lora_rank else self.model
+        return self.model.get_base_model() if self._has_adapters else self.model
+
+    @property
+    def _has_adapters(self) -> bool:
+        return hasattr(self.model, "get_base_model")
+
+    @cached_property
+    def adapter_config(self) -> Any:
+        """None unless `model_name_or_path` is an adapter."""
+        return lora.read_config(str(self.model_name_or_path))
+
+    @property
+    def base_name(self) -> Any:
+        return self.adapter_config.base_model_name_or_path if self.adapter_config else self.model_name_or_path
+
+    @property
+    def tokenizer_name(self) -> Any:
+        has_own = Path(str(self.model_name_or_path), "tokenizer_config.json").exists()
+        return self.model_name_or_path if has_own else self.base_name
 
     @property
     def loads_late(self) -> bool:
@@ -93,15 +131,26 @@ class LLMModule(RecipeModule):
 
     @override
     def build_model(self) -> nn.Module:
-        model = self._load(self._weight_dtype)
+        config = self.adapter_config
+        is_trainable = config is not None and lora.is_plain(config)
+        model = self._load(self._weight_dtype, merges=not is_trainable)
         self._buffers_as_loaded = {name: b for name, b in model.named_buffers() if b.dtype == torch.float32}
         if self.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
-        return lora.add_adapters(model, self.lora_rank, self.lora_alpha) if self.lora_rank else model
+        if is_trainable:
+            return lora.add_adapters(model, copy.deepcopy(config), self.model_name_or_path)
+        if self.lora_rank:
+            config = lora.new_config(model, self.lora_rank, self.lora_alpha, self.lora_dropout, self.lora_targets)
+            return lora.add_adapters(model, config)
+        return model
 
-    def _load(self, dtype: torch.dtype | str) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(self.model_name_or_path, **self.loading | {"dtype": dtype})
+    def _load(self, dtype: torch.dtype | str, *, merges: bool = True) -> Any:
+        model = AutoModelForCausalLM.from_pretrained(self.base_name, **self.loading | {"dtype": dtype})
         architecture.require_supported(model)
+        if self.adapter_config and merges:
+            model = lora.merged(model, str(self.model_name_or_path))
+        if self._trainer and self._trainer.strategy.root_device.type == "hpu":
+            experts.use_fixed_shapes(model)
         return model
 
     @property
@@ -117,14 +166,18 @@ class LLMModule(RecipeModule):
     on_validation_start = on_test_start = _undo_rounding
 
     @override
-    def export(self, folder: Path) -> None:
-        if not self.lora_rank:
+    def export(self, folder: str | Path) -> None:
+        if not self._has_adapters:
             super().export(folder)
             return
         state = full_state_dict(self.trainer, self.model)
         if self.trainer.is_global_zero:
-            lora.save(self.model, state, folder)
-            self.datamodule.tokenizer.save_pretrained(folder)
+            adapter = Path(folder, "adapter" if self.merge_lora else "")
+            lora.save_adapter(self.model, state, adapter)
+            if self.merge_lora:
+                lora.save_merged(self.model, state, Path(folder))
+            for home in {adapter, Path(folder)}:
+                self.datamodule.tokenizer.save_pretrained(home)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -140,7 +193,7 @@ class LLMModule(RecipeModule):
 
     def _frozen(self) -> dict[str, Tensor]:
         """What a LoRA checkpoint can do without, since it is in the model's own files."""
-        named = self.named_parameters(remove_duplicate=False) if self.lora_rank and not self.shards_weights else ()
+        named = self.named_parameters(remove_duplicate=False) if self._has_adapters and not self.shards_weights else ()
         return {name: parameter for name, parameter in named if not parameter.requires_grad}
 
     # Training
@@ -149,19 +202,21 @@ class LLMModule(RecipeModule):
     def on_fit_start(self) -> None:
         self._undo_rounding()
         if not architecture.takes_positions(self.causal_model):
-            rank_zero_info("This model takes no mask between documents: those in one row see the ones before them.")
+            rank_zero_info(
+                "This model takes no mask: a document sees those before it in its row. Conversations do not."
+            )
 
     @override
     def losses(self, batch: StaticBatch) -> tuple[Tensor, Tensor]:
         input_ids, positions = batch.data["input_ids"], batch.data["position_ids"]
-        inputs = {"attention_mask": torch.ones_like(input_ids)}
-        if architecture.takes_positions(self.causal_model):
+        inputs: dict[str, Any] = {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
+        if architecture.takes_positions(model := self.causal_model):
             steps = torch.arange(input_ids.shape[1], device=input_ids.device)
-            is_visible = (steps <= steps[:, None]) & (
-                steps >= (steps - positions)[:, :, None]
-            )  # back to its document's start
-            inputs = {"attention_mask": additive_mask(is_visible[:, None], self.model.dtype), "position_ids": positions}
-        return token_losses(self.model(input_ids=input_ids, **inputs, use_cache=False).logits, batch.data["labels"])
+            document_starts = (steps - positions)[:, :, None]
+            is_visible = (steps <= steps[:, None]) & (steps >= document_starts)
+            mask = architecture.attention_mask(model, is_visible, steps[:, None], steps)
+            inputs |= {"attention_mask": mask, "position_ids": positions}
+        return causal_losses(model, inputs, batch.data["labels"])
 
     @override
     def scores(self, averages: dict[str, float]) -> dict[str, float]:
@@ -183,13 +238,14 @@ class LLMModule(RecipeModule):
                 max_length=int(data.prompt_lengths.max()) + self.max_new_tokens,
                 bucket_size=self.bucket_size,
                 seed=data.seed,
+                stop=StopStrings(data.tokenizer, self.stop) if self.stop else None,
                 # DeepSpeed rules out CUDA graphs for a split model.
                 speed_up=cuda_graph if device.type == "cuda" and self.tensor_parallel == 1 else self.speed_up,
                 **self.generation,
             )
         except ValueError as error:
             raise RecipeError(f"{error} See `--model.generation`.") from error
-        self._in_progress: dict[int, str] = {}
+        self._in_progress: dict[int, Sample] = {}
 
     def _load_for_generation(self, device: torch.device) -> Any:
         """Its weights are views of the mapped files, so only what this rank keeps of them is ever read."""
@@ -208,18 +264,19 @@ class LLMModule(RecipeModule):
     def predict_step(self, batch: list[Sample], batch_idx: int) -> dict[int, dict[str, Any]]:
         """Start these prompts as rows come free, and return whichever have ended meanwhile, by input position."""
         assert self._generator is not None
-        rows = [row for row in batch if row["position"] not in self.done]
-        self._in_progress |= {row["position"]: row["prompt"] for row in rows}
+        rows = [row for row in batch if row["position"] not in self.datamodule.finished]
+        self._in_progress |= {row["position"]: row for row in rows}
         requests = [Request(row["position"], row["input_ids"].tolist(), self.max_new_tokens) for row in rows]
         ended = self._generator.stream(requests, drain=batch_idx + 1 >= self.trainer.num_predict_batches[0])
         results = {position: self._record(self._in_progress.pop(position), tokens) for position, tokens in ended}
         return {} if self.global_rank % self.tensor_parallel else results
 
-    def _record(self, prompt: str, tokens: list[int]) -> dict[str, Any]:
+    def _record(self, row: Sample, tokens: list[int]) -> dict[str, Any]:
         assert self._generator is not None
         text = tokens[:-1] if tokens[-1] in self._generator.settings.eos_token_id else tokens
-        prediction = self.datamodule.tokenizer.decode(text, skip_special_tokens=True)
-        return {"prompt": prompt, "prediction": prediction, "new_tokens": len(tokens)}
+        prediction = before_first(self.datamodule.tokenizer.decode(text, skip_special_tokens=True), self.stop)
+        given = json.loads(row["given"]) if "given" in row else {"prompt": row["prompt"]}
+        return {**given, "prediction": prediction, "new_tokens": len(tokens)}
 
     @override
     def on_predict_end(self) -> None:

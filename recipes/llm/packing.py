@@ -13,7 +13,17 @@ _Piece = tuple[Sequence[int], Sequence[int]]  # tokens, and the token after each
 
 def pack(documents: Iterable[Sequence[int]], length: int) -> Iterator[Sample]:
     """Rows in which each token but a document's first is a label once. Only a document longer than a row is cut."""
-    for pieces in chunks(_pieces(documents, length), _PIECES_AT_ONCE):
+    return _fill_rows(_pieces(documents, length), length)
+
+
+def pack_labelled(pairs: Iterable[_Piece], length: int, *, alone: bool) -> Iterator[Sample]:
+    """Of tokens and their own labels, none of them longer than a row. `alone` gives each a row of its own."""
+    pieces = ((tokens, [*labels[1:], IGNORED]) for tokens, labels in pairs)
+    return (_row([piece], length) for piece in pieces) if alone else _fill_rows(pieces, length)
+
+
+def _fill_rows(all_pieces: Iterable[_Piece], length: int) -> Iterator[Sample]:
+    for pieces in chunks(all_pieces, _PIECES_AT_ONCE):
         rows: list[list[_Piece]] = [[] for _ in pieces]
         room = np.full(len(pieces), length)
         for piece in sorted(pieces, key=lambda piece: -len(piece[0])):

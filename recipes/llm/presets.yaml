@@ -46,12 +46,15 @@ bloomz-7b1-single:
     trainer.devices: 1
 
 bloomz-dataset:
-  about: BLOOMZ 176B adds 50 tokens to the first 16 of each row of your data. The batch size is our choice.
+  about: BLOOMZ 176B adds 50 tokens to the first 16 of each row of a data set of news. The batch size is our choice.
   source: https://huggingface.co/blog/habana-gaudi-2-bloom
   options:
     model.model_name_or_path: bigscience/bloomz
     model.max_new_tokens: 50
     model.tensor_parallel: 8
+    data.dataset_name: JulesBelveze/tldr_news:all
+    data.prompt_column: content
+    data.skip_empty: true
     data.max_input_tokens: 16
     data.batch_size: 32
     trainer.devices: 8

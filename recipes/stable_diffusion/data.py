@@ -1,6 +1,9 @@
+import json
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -80,9 +83,8 @@ class StableDiffusionDataModule(TextDataModule):
         self.prompt_column, self.negative_prompt_column = prompt_column, negative_prompt_column
         self.images_per_prompt = images_per_prompt
         self.cache_latents, self.cache_text, self.cache_dir = cache_latents, cache_text, cache_dir
-        self.finished: set[int] = set()  # positions that an interrupted `predict` has drawn
         self._variety = {"caption_dropout": caption_dropout, "random_crop": random_crop, "random_flip": random_flip}
-        self._layout = sources.Layout(image_column, caption_column, default_caption, self.options)
+        self._layout = sources.Layout(image_column, caption_column, default_caption, replace(self.options, strips=True))
         self._datasets: dict[Split, Samples] = {}
         if negative_prompt_column:
             self.options = replace(self.options, may_be_empty=(negative_prompt_column,))
@@ -99,16 +101,21 @@ class StableDiffusionDataModule(TextDataModule):
     @override
     def source(self, split: Split) -> Source | None:
         if split == "predict" and self.prompts:
-            records = [(prompt.strip(),) for prompt in self.prompts]
+            records = [(prompt.strip() if self.options.strips else prompt,) for prompt in self.prompts]
             return text_sources.Source("the given prompts", records, lambda _: records)
         if split == "predict":
             return super().source(split)
         if paths := self._files[split]:
             return sources.from_paths([paths] if isinstance(paths, str) else paths, self._layout)
         if self._hub_names:
-            return sources.from_hub(self._hub_names, split, self._layout)
+            return sources.from_hub(self._hub_names, self.split_name(split), self._layout)
         has_images = any(paths for name, paths in self._files.items() if name != "predict")
-        return sources.from_digits() if split == "train" and not has_images else None
+        if split != "train" or has_images:
+            return None
+        trainer = self.trainer if self.data_version > 1 else None
+        return sources.from_digits(
+            self.batch_size * (trainer.world_size * trainer.accumulate_grad_batches if trainer else 1)
+        )
 
     @override
     def prepare(self, source: Source, split: Split) -> Any:
@@ -118,8 +125,15 @@ class StableDiffusionDataModule(TextDataModule):
             return ({"prompt": prompt, "negative_prompt": "".join(rest)} for prompt, *rest in source.read(notes))
 
         table, notes = cached_samples([StableDiffusionDataModule.__name__, split, source.key], rows)
+        texts = table.remove_columns("image") if "image" in table.column_names else table  # the images may have moved
+        self.digests[split] = reduce(lambda crc, rows: zlib.crc32(json.dumps(rows).encode(), crc), texts.iter(1000), 0)
         self.announce(source, {"prompts" if split == "predict" else "images": len(table), **notes})
         return CaptionedImages(table, source.open) if isinstance(source, sources.ImageSource) else table
+
+    @override
+    def kept_columns(self) -> Iterator[dict[str, Any]]:
+        rows = super().kept_columns()
+        return (row for row in rows for _ in range(self.images_per_prompt))
 
     def texts(self, split: Split) -> Iterable[str]:
         """The prompts or the captions of a split."""

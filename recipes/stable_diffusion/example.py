@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 from sklearn.svm import SVC
 
-from ..common.cli.outputs import new_run_folder
+from ..common.cli import files
+from ..common.cli.claims import new_run_folder
 from . import digits
 from .photos import frame, read_photo
 from .pictures import contact_sheet
@@ -45,16 +46,18 @@ def score(folder: Path) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to both `fit` and `predict`.")
-    parser.add_argument("--output_dir", type=Path, default=new_run_folder("digits"))
+    parser.add_argument("--output_dir", type=Path)
     given, rest = parser.parse_known_args()
-    folder = given.output_dir.expanduser()
+    if (folder := given.output_dir and given.output_dir.expanduser()) is None:
+        with new_run_folder("digits") as folder:
+            folder.mkdir()
     drawing = [f"--model.model_name_or_path={folder / 'model'}", f"--data.images_per_prompt={_IMAGES_PER_DIGIT}"]
     for command in (["fit"], ["predict", *drawing]):
         program = [sys.executable, "-m", str(__package__), *command, "--preset=digits", f"--output_dir={folder}", *rest]
         if code := subprocess.run(program).returncode:
             sys.exit(code)
     scores, metrics = score(folder), folder / "metrics.json"
-    metrics.write_text(json.dumps(json.loads(metrics.read_bytes()) | scores, indent=2) + "\n")
+    files.write_text(metrics, json.dumps(json.loads(metrics.read_bytes()) | scores, indent=2) + "\n")
     print(
         f"\n{scores['digit_accuracy']:.1%} of the drawings show the digit that the prompt names, by a classifier that"
         f" reads {scores['classifier_accuracy']:.1%} of real digits right. See {folder / 'digits.png'}"

@@ -11,6 +11,7 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
 
+from ..common.arguments import plain
 from ..common.errors import RecipeError
 from ..common.module import RecipeModule
 from ..common.sharding import full_state_dict
@@ -89,7 +90,7 @@ class StableDiffusionModule(RecipeModule):
             )
         if (lora_alpha or lora_targets) and not lora_rank:
             raise RecipeError("`--model.lora_alpha` and `lora_targets` need `--model.lora_rank`.")
-        self.variant, self.lora_weights, self.height, self.width = variant, lora_weights, height, width
+        self.variant, self.lora_weights, self.height, self.width = variant, plain(lora_weights), height, width
         self.scheduler, self.num_inference_steps, self.guidance_scale = scheduler, num_inference_steps, guidance_scale
         self.negative_prompt, self.safety_checker, self.sample_prompts = negative_prompt, safety_checker, sample_prompts
         self.from_scratch, self.config_changes, self.snr_gamma = from_scratch, config or {}, snr_gamma
@@ -215,11 +216,11 @@ class StableDiffusionModule(RecipeModule):
             checkpoint["state_dict"] = frozen | checkpoint["state_dict"]
 
     @override
-    def export(self, folder: Path) -> None:
+    def export(self, folder: str | Path) -> None:
         """Write the pipeline, or the LoRA weights alone. Call it on every rank."""
         weights = full_state_dict(self.trainer, self.model)
         if self.trainer.is_global_zero:
-            (pipelines.save_lora if self.lora_rank else pipelines.save_pipeline)(self.family, weights, folder)
+            (pipelines.save_lora if self.lora_rank else pipelines.save_pipeline)(self.family, weights, Path(folder))
 
     # Generation
 

@@ -53,7 +53,11 @@ def frame(
     scale = max(height / image.height, width / image.width)
     spare = round(image.height * scale) - height, round(image.width * scale) - width
     top, left = (room // 2 if crop is None else crop.randint(0, room) for room in spare)
-    framed = image.resize((width + spare[1], height + spare[0]), Image.Resampling.LANCZOS)
-    framed = (ImageOps.mirror(framed) if flip else framed).crop((left, top, left + width, top + height))
+    # Only that part is scaled: the whole of a thin strip could be of any size.
+    start = spare[1] - left if flip else left
+    down, across = image.height / (height + spare[0]), image.width / (width + spare[1])
+    right, bottom = min((start + width) * across, image.width), min((top + height) * down, image.height)
+    framed = image.resize((width, height), Image.Resampling.LANCZOS, (start * across, top * down, right, bottom))
+    framed = ImageOps.mirror(framed) if flip else framed
     pixels = torch.from_numpy(np.array(framed)).permute(2, 0, 1).contiguous()
     return pixels, torch.tensor([image.height, image.width, top, left, height, width])

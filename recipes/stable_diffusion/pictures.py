@@ -14,6 +14,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 from typing_extensions import override
 
+from ..common.cli import files
 from ..common.cli.predictions import PredictionWriter
 from ..common.errors import RecipeError
 from .families import Family
@@ -73,22 +74,16 @@ class ImageWriter(PredictionWriter):
         self.folder = Path(folder)
 
     @override
-    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
-        """Before the loader is made, which leaves out what an interrupted run has drawn."""
-        if stage != "predict":
-            return
-        super().on_predict_start(trainer, pl_module)
-        if trainer.is_global_zero and not self.resume:
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        super().on_predict_epoch_start(trainer, pl_module)
+        data = pl_module.datamodule
+        self._count = len(data.samples("predict")) * data.images_per_prompt
+        if trainer.is_global_zero and not data.finished:
+            self.path.unlink(missing_ok=True)  # it describes the images that now go
             for earlier in filter(lambda path: path.stem.isdecimal(), self.folder.glob("images/*.png")):
                 earlier.unlink()
-        data = pl_module.datamodule
-        data.finished = trainer.strategy.broadcast(self.file.done if self.file else None)
-        self._count = len(data.samples("predict")) * data.images_per_prompt
         (self.folder / "images").mkdir(parents=True, exist_ok=True)
-
-    @override
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """`setup` has opened the file."""
+        trainer.strategy.barrier()
 
     @override
     def on_predict_batch_end(
@@ -103,7 +98,8 @@ class ImageWriter(PredictionWriter):
         super().on_predict_end(trainer, pl_module)
         paths = [self.folder / self._name(position) for position in range(min(self._count, _MOST_ON_SHEET))]
         if trainer.is_global_zero and (tiles := [_read_tile(path) for path in paths if path.exists()]):
-            contact_sheet(tiles).save(self.folder / "contact_sheet.png")
+            with files.replacing(self.folder / "contact_sheet.png") as partial:
+                contact_sheet(tiles).save(partial, "PNG")
 
     def _name(self, position: int) -> str:
         return f"images/{position:0{max(6, len(str(self._count)))}}.png"
@@ -112,9 +108,8 @@ class ImageWriter(PredictionWriter):
         settings, text = {name: value for name, value in result.items() if name != "image"}, PngInfo()
         for name, value in settings.items():
             text.add_text(name, str(value))
-        path = self.folder / self._name(position)
-        result["image"].save(path.with_suffix(".partial"), "PNG", pnginfo=text, compress_level=1)
-        path.with_suffix(".partial").replace(path)
+        with files.replacing(self.folder / self._name(position)) as partial:
+            result["image"].save(partial, "PNG", pnginfo=text, compress_level=1)
         return {"prediction": self._name(position), **settings}
 
 

@@ -99,8 +99,10 @@ sd3-2b-training-batch32:
   switches: *switches
 
 sd3-2b-training-256-devices:
-  about: The same at batch 16 on 32 hosts of 8 devices. The source gives only a ratio to the A100.
+  about: The same at batch 16 on 32 hosts of 8 devices.
   source: *stability
+  published:
+    samples_per_second: {gaudi2: 12654, a100: 3992}
   options:
     <<: *training
     trainer.num_nodes: 32

@@ -29,6 +29,7 @@ _PHOTOS = {
     *(".heic", ".heif", ".jxl"),
 }
 _MOST_NAMED = 10
+_STEPS_OF_DIGITS = 20
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,10 @@ class Layout:
 
 
 def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
-    """Each path is a folder of images, or a table that lists images."""
-    given = [Path(path).expanduser() for path in paths]
+    """Each path is a folder of images, a table that lists images, or a pattern of such paths."""
+    named = [Path(path).expanduser() for path in paths]
+    matches = {path: [] if path.exists() else sorted(glob.glob(str(path), recursive=True)) for path in named}
+    given = [Path(match) for path in named for match in matches[path] or [str(path)]]
     if missing := [path for path in given if not path.exists()]:
         raise RecipeError(f"{missing[0]}: there is no such folder. For a hub data set, use `--data.dataset_name`.")
     notes: Counter[str] = Counter()
@@ -88,7 +91,7 @@ def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tu
 def _caption_in(path: Path, encoding: str) -> str:
     if not path.read_bytes().removeprefix(codecs.BOM_UTF8).strip():
         return ""
-    lines = read_file(path, {"caption_column": "text"}, FileOptions("text", encoding), Counter())
+    lines = read_file(path, {"caption_column": "text"}, FileOptions("text", encoding, strips=True), Counter())
     return " ".join(line for (line,) in lines)
 
 
@@ -142,11 +145,12 @@ def _open_row(parts: dict[str, Any], column: str, reference: str) -> Image.Image
     )
 
 
-def from_digits() -> ImageSource:
-    def read(_: Counter[str]) -> list[Record]:
-        return [(str(row), digits.PROMPTS[value]) for row, value in enumerate(digits.images()[1])]
-
-    return ImageSource("scikit-learn's digits", digits.PROMPTS, read, _open_digit)
+def from_digits(step_size: int = 1) -> ImageSource:
+    """As a stand-in for timing, they repeat until they fill some steps."""
+    records = [(str(row), digits.PROMPTS[value]) for row, value in enumerate(digits.images()[1])]
+    repeats = 1 if step_size < len(records) // 2 else -(-_STEPS_OF_DIGITS * step_size // len(records))
+    name = "scikit-learn's digits" + f", {repeats} times over" * (repeats > 1)
+    return ImageSource(name, [digits.PROMPTS, repeats], lambda _: [*records] * repeats, _open_digit)
 
 
 def _open_digit(reference: str) -> Image.Image:

@@ -9,15 +9,14 @@ from typing_extensions import override
 
 from lightning_hpu.data import LengthBuckets, StaticLoader
 
-from ..common.data import examples
-from ..common.data.cache import Sample, chunks, column
+from ..common.data import examples, tokens
+from ..common.data.cache import Sample, column
 from ..common.data.formats import Columns
 from ..common.data.module import Split, TextDataModule
 from ..common.data.records import Record
 from ..common.errors import RecipeError
 from ..common.tensors import IGNORED
 
-_TEXTS_AT_ONCE = 128
 _EXAMPLE_PREDICTIONS = 8
 
 
@@ -66,7 +65,7 @@ class T5DataModule(TextDataModule):
 
     @override
     def encode(self, records: Iterable[Record], split: Split, notes: Counter[str]) -> Iterator[Sample]:
-        for chunk in chunks(records, _TEXTS_AT_ONCE):
+        for chunk in tokens.in_batches(records, lambda record: sum(map(len, record))):
             texts = [record[0] for record in chunk]
             sources = self._tokenize([self.prefix + text for text in texts], self.max_source_length, "texts", notes)
             samples = [{"source": source, "source_length": len(source)} for source in sources]
@@ -79,12 +78,13 @@ class T5DataModule(TextDataModule):
                 yield {**sample, "target": target, "target_length": len(target), "summary": summary}
 
     def _tokenize(self, texts: list[str], limit: int, what: str, notes: Counter[str]) -> list[Any]:
-        rows = self.tokenizer(texts, return_attention_mask=False, verbose=False).input_ids
+        rows = list(tokens.encode(self.tokenizer, texts, limit=limit))
         notes[f"{what} truncated to {limit} tokens"] += sum(len(row) > limit for row in rows)
         return [np.array(row[:-1][: limit - 1] + row[-1:], np.int32) for row in rows]  # keeps the end token
 
     @override
     def loader(self, samples: Any, split: Split) -> StaticLoader:
+        samples = self.unfinished(samples) if split == "predict" else samples
         source_lengths = column(samples, "source_length")
         sources = LengthBuckets.from_lengths(source_lengths, self.source_buckets)
         collate = partial(_collate, self.tokenizer.pad_token_id, sources)

@@ -18,7 +18,7 @@ t5-3b:
     model.learning_rate: 5.0e-5
     model.lr_schedule: linear
     model.max_new_tokens: 128
-    data.dataset_name: "abisee/cnn_dailymail:3.0.0"
+    data.dataset_name: "abisee/cnn_dailymail:3.0.0@96df5e686bee6baa90b8bee7c28b81fa3fa6223d"
     data.text_column: article
     data.summary_column: highlights
     data.max_source_length: 1024

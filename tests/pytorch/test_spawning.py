@@ -26,18 +26,20 @@ def as_in_a_notebook():
             module._IS_INTERACTIVE = True
 
 
-def check_fit(strategy):
-    model = Sharding(make_optimizer=list)
-    models.trainer(strategy=strategy, devices=2).fit(model)
-    models.assert_same_weights(model, models.train_in_plain_pytorch(Sharding(), ranks=2))
+def check_fit(strategy, runs=1):
+    model, reference = Sharding(make_optimizer=list), Sharding()
+    for _ in range(runs):
+        models.trainer(strategy=strategy, devices=2).fit(model)
+    for _ in range(runs):
+        models.train_in_plain_pytorch(reference, ranks=2)
+    models.assert_same_weights(model, reference)
 
 
 @pytest.mark.hpu(cards=2)
 @pytest.mark.parametrize("strategy", ["auto", "hpu_ddp_notebook", "hpu_fsdp", "hpu_deepspeed_stage_3"])
 def test_a_notebook_trains_on_several_cards_twice(strategy):
     as_in_a_notebook()
-    check_fit(strategy)
-    check_fit(strategy)
+    check_fit(strategy, runs=2)
 
 
 @pytest.mark.slow

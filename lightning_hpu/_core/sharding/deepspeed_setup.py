@@ -11,10 +11,11 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
-from lightning_hpu._core.sharding.shards import is_zero_partitioned
+from lightning_hpu._core.sharding.shards import is_zero_partitioned, whole
 
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 
@@ -42,9 +43,17 @@ def transformers_aware(config: Any) -> Iterator[None]:
 
     notice = HfDeepSpeedConfig(config)
     try:
-        yield
+        with _ComparingWhole():
+            yield
     finally:
         del notice
+
+
+class _ComparingWhole(TorchFunctionMode):
+    """Transformers ties a head to the embedding if the two are equal, and all partitioned weights are empty."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*(map(whole, args) if func is torch.equal else args), **(kwargs or {}))
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:

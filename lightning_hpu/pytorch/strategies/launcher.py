@@ -117,6 +117,11 @@ def _run_on_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kw
         try:
             return function(*args, **kwargs)
         except Exception as error:
+            if "autograd's threading" in str(error):
+                raise MisconfigurationException(
+                    "PyTorch cannot train in a process that was forked after a backward pass. Restart the notebook's"
+                    ' kernel and train on the cards first, or run a script with `strategy="hpu_fast_ddp"`.'
+                ) from None
             if explanation := trainer.strategy.explain(error):
                 raise MisconfigurationException(explanation) from error
             raise

@@ -1,17 +1,22 @@
 """Keeps one checkpoint from which a stopped run goes on as if it had never stopped."""
 
-import shutil
+import pickle
 import signal
 import threading
+import zipfile
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_hpu.utilities import ends_step, is_logging_step
+
+from ..errors import RecipeError
+from .files import remove, swap_in
 
 
 class LastCheckpoint(Checkpoint):
@@ -53,18 +58,13 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        # A sharded checkpoint is a folder, which no rename replaces: the old one stays until the new one is whole.
-        partial, previous = self.path.with_suffix(".partial"), self.path.with_suffix(".previous")
+        partial = self.path.with_suffix(".partial")
         if trainer.is_global_zero:
-            shutil.rmtree(partial, ignore_errors=True)
+            remove(partial)
         trainer.strategy.barrier()
         trainer.save_checkpoint(partial, weights_only=False)
         if trainer.is_global_zero:
-            if self.path.exists() and (partial.is_dir() or self.path.is_dir()):
-                remove(previous)
-                self.path.rename(previous)
-            partial.replace(self.path)
-            remove(previous)
+            swap_in(partial, self.path)
         trainer.strategy.barrier()
         self._saved_step = trainer.global_step
 
@@ -80,8 +80,29 @@ def is_last_step(trainer: Trainer) -> bool:
     return ends_step(trainer) and (trainer.global_step == trainer.max_steps or ends_last_epoch)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+def read_checkpoint(path: str | None) -> dict[str, Any]:
+    """Empty for a sharded one, which is a folder that only its strategy reads."""
+    if not (path and Path(path).is_file()):
+        return {}
+    try:
+        return dict(torch.serialization.load(path, "cpu", weights_only=True, mmap=True))
+    except (RuntimeError, OSError, pickle.UnpicklingError):
+        raise RecipeError(
+            f"{path} is not a recipe's checkpoint. Give a Hugging Face model as `--model.model_name_or_path`."
+        ) from None
+
+
+def require_intact(path: Path) -> None:
+    """PyTorch writes a checksum for each tensor, and never reads it."""
+    if not path.exists():
+        raise RecipeError(f"{path}: there is no such checkpoint. A run keeps its own in checkpoints/last.ckpt.")
+    for file in path.rglob("*.pt") if path.is_dir() else [path]:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                fault = archive.testzip() and "is damaged: a checksum is wrong"
+        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+            fault = "is cut short or damaged" if file.suffix == ".ckpt" or path.is_dir() else None
+        if fault:
+            raise RecipeError(
+                f"The checkpoint {file} {fault}. Put a good copy back, or start again with `--overwrite`."
+            )

@@ -1,18 +1,22 @@
 """Where a run's options come from: a preset, a checkpoint, a resumed run, and the command line."""
 
 import inspect
-import pickle
 import sys
+from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
-import torch
+import jsonargparse
+import yaml
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
+from ..arguments import check_numbers
+from ..data.formats import TOO_DEEP
 from ..errors import RecipeError
-from . import outputs
+from . import outputs, usage
+from .checkpoints import read_checkpoint, require_intact
 from .presets import Preset, read_presets
 
 _TRAINER_DEFAULTS = {
@@ -22,6 +26,22 @@ _TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 _GAUDI_HELP = "Also: --emulate N, --lazy, --eager and --gaudi-config F, as for `lightning-hpu run`."
+_INPUTS = {"fit": ["train"], "validate": ["train", "validation"], "test": ["train", "validation", "test"]}
+_SOURCES = ("data.dataset_name", "data.prompt", "data.train_split", "data.validation_split", "data.test_split")
+_MODE = "yaml_keeping_text"
+
+
+def _load_value(text: str) -> Any:
+    """To YAML, a text such as `# a` or `~` is nothing."""
+    try:
+        value = jsonargparse.get_loader("yaml")(text)
+    except RecursionError:
+        raise RecipeError(f"An option's value {TOO_DEEP}") from None
+    return text if value is None and text.strip() != "null" else value
+
+
+jsonargparse.set_loader(_MODE, _load_value, exceptions=(yaml.YAMLError,))
+jsonargparse.set_dumper(_MODE, lambda options: yaml.safe_dump(options, allow_unicode=True, sort_keys=False))
 
 
 class _Trainer(Trainer):
@@ -46,6 +66,7 @@ class RecipeOptions(LightningCLI):
         home = next(folder for folder in homes if (folder / "presets.yaml").exists())
         self.recipe, self.presets = home.name, read_presets(home / "presets.yaml")
         self.words = list(sys.argv[1:] if kwargs.get("args") is None else kwargs["args"])
+        parsing: dict[str, Any] = {"parser_mode": _MODE, "exit_on_error": False}
         super().__init__(
             model_class,
             data_class,
@@ -54,7 +75,7 @@ class RecipeOptions(LightningCLI):
             seed_everything_default=42,
             save_config_callback=None,
             auto_configure_optimizers=False,
-            parser_kwargs={name: {"epilog": _GAUDI_HELP} for name in self.subcommands()},
+            parser_kwargs=parsing | {name: {**parsing, "epilog": _GAUDI_HELP} for name in self.subcommands()},
             **kwargs,
         )
 
@@ -79,36 +100,57 @@ class RecipeOptions(LightningCLI):
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        command = next((word for word in self.words if word in LightningCLI.subcommands()), None)
+        if command is None:
+            print(
+                f"usage: python -m lightning_hpu_recipes.{self.recipe} {{fit,validate,test,predict}} [--help] [options]"
+            )
+            sys.exit(0 if {"-h", "--help"} & set(self.words) else 2)
+        known, typed = list(self._parser(command).get_defaults().keys()), usage.typed_options(self.words)
+        if {"-h", "--help"} & set(self.words):
+            print(usage.first_screen(self.recipe, command, known, self.presets))
+            if sys.stdout.isatty():  # where the full list would scroll that away
+                sys.exit(0)
+        try:
+            self._parse(parser, command)
+        except ArgumentError as error:
+            sys.exit(f"error: {usage.explain(error, typed, known)}")
+        usage.warn_of_idle_options(command, typed)
+        self._check_numbers()
+
+    def _parse(self, parser: LightningArgumentParser, command: str) -> None:
         """The preset, a checkpoint and a resumed run give defaults, in that order. The command line comes last."""
-        given = self.words
+        given, subparser = self.words, self._parser(command)
         self.config = parser.parse_args([word for word in given if not word.startswith("--print_config")])
-        command, options = self.config["subcommand"], self.options
-        subparser = self._parser(command)
+        options = self.options
+        inputs = [f"data.{split}_file" for split in _INPUTS.get(command, ["predict"])]
+        has_own_input = any(options.get(name) for name in (*inputs, "data.dataset_name", "data.prompt", "data.prompts"))
         if options.preset:
-            subparser.set_defaults(self.presets[options.preset].options)
+            defaults = self.presets[options.preset].options
+            subparser.set_defaults({k: v for k, v in defaults.items() if not (has_own_input and k in _SOURCES)})
+        if options.ckpt_path and options.ckpt_path not in ("best", "last", "hpc") and "://" not in options.ckpt_path:
+            require_intact(Path(options.ckpt_path))
         subparser.set_defaults(_saved_options(read_checkpoint(options.ckpt_path)))
         if options.resume and not options.output_dir:
             raise RecipeError("`--resume` needs the `--output_dir` of the run to go on with.")
-        if options.resume and (saved := outputs.config_path(Path(options.output_dir), command)).exists():
+        if options.resume and (saved := outputs.config_path(Path(options.output_dir).expanduser(), command)).exists():
             at = given.index(command) + 1
             given = [*given[:at], f"--config={saved}", *given[at:]]
         self.config = parser.parse_args(given)
         self.preset = self.presets.get(self.options.preset)
 
+    def _check_numbers(self) -> None:
+        """Those of the model and the data are checked by their classes."""
+        options = self.options
+        check_numbers({"seed_everything": options.seed_everything, "trainer": vars(options.trainer)})
+        if options.trainer.accumulate_grad_batches < 1 or min(options.save_every_n_steps, options.seed_everything) < 0:
+            raise RecipeError(
+                "`--trainer.accumulate_grad_batches` is at least 1; `--save_every_n_steps` and `--seed_everything` are"
+                " at least 0."
+            )
+
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's options overrule the command line."""
-
-
-def read_checkpoint(path: str | None) -> dict[str, Any]:
-    """Empty for a sharded one, which is a folder that only its strategy reads."""
-    if not (path and Path(path).is_file()):
-        return {}
-    try:
-        return dict(torch.serialization.load(path, "cpu", weights_only=True, mmap=True))
-    except (RuntimeError, pickle.UnpicklingError):
-        raise RecipeError(
-            f"{path} is not a recipe's checkpoint. Give a Hugging Face model as `--model.model_name_or_path`."
-        ) from None
 
 
 def _saved_options(saved: dict[str, Any]) -> dict[str, Any]:

@@ -1,24 +1,18 @@
 """The folder of a run. It overwrites no earlier result unasked."""
 
-import itertools
 import json
-import os
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from safetensors import SafetensorError
 from typing_extensions import override
 
 from ..errors import RecipeError
-from . import checkpoints
+from . import claims, files
 
 _PRODUCTS = {"fit": ("model", "checkpoints"), "predict": ("predictions.jsonl", "predictions.partial", "images")}
-
-
-def new_run_folder(recipe: str) -> Path:
-    """Every rank finds the same one, because none is made before all ranks have started."""
-    root = Path(os.environ.get("LIGHTNING_HPU_RUNS", "runs"))
-    return next(path for number in itertools.count(1) if not (path := root / f"{recipe}-{number}").exists())
 
 
 def config_path(folder: Path, command: str) -> Path:
@@ -30,18 +24,27 @@ def checkpoint_path(folder: Path) -> Path:
 
 
 class RunFolder(Callback):
-    """Holds the run's settings, `metrics.json`, and after `fit` the model."""
+    """Holds the run's settings, `metrics.json`, and after `fit` the model.
+
+    What an earlier run has left is touched only once this one is past all that could refuse it.
+    """
 
     def __init__(self, path: Path, command: str, config: str, *, resume: bool, overwrite: bool) -> None:
         self.path, self.command, self.resume = path, command, resume
-        self._config, self._is_exported = config, False
+        self._config, self._overwrite = config, overwrite
+        self._is_accepted = self._is_exported = False
+        self._lock: ExitStack | None = None
+        self._refuse_earlier_results()
+
+    def _refuse_earlier_results(self) -> None:
+        path = self.path
         if path.exists() and not path.is_dir():
             raise RecipeError(f"{path} is a file. Give `--output_dir` a folder.")
-        earlier = [name for name in _PRODUCTS.get(command, ()) if _has_content(path / name)]
+        earlier = [name for name in _PRODUCTS.get(self.command, ()) if _has_content(path / name)]
         if (metrics := self._earlier_metrics()) and self._prefix(metrics) + "command" in metrics:
             earlier.append("metrics.json")
-        if earlier and not (resume or overwrite):
-            remedy = "`--resume` to go on from there, " * (command in _PRODUCTS)
+        if earlier and not (self.resume or self._overwrite):
+            remedy = "`--resume` to go on from there, " * (self.command in _PRODUCTS)
             raise RecipeError(
                 f"{path} already holds the {' and '.join(earlier)} of an earlier run. Pass another `--output_dir`,"
                 f" {remedy}or `--overwrite`."
@@ -49,29 +52,51 @@ class RunFolder(Callback):
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.is_global_zero:
+        if trainer.is_global_zero and self._lock is None:
             self.path.mkdir(parents=True, exist_ok=True)
-            config_path(self.path, self.command).write_text(self._config, encoding="utf-8")
+            self._lock = ExitStack()
+            self._lock.enter_context(claims.locked(self.path))
+            self._refuse_earlier_results()  # again: another job may have ended meanwhile
+            if not (config := config_path(self.path, self.command)).exists():
+                files.write_text(config, self._config)
 
-    @override
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero and trainer.ckpt_path is None:
-            checkpoints.remove(checkpoint_path(self.path))  # `--resume` must not find the overwritten run's
+    def release(self) -> None:
+        if self._lock is not None:
+            self._lock.close()
+            self._lock = None
+
+    def _accept(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.is_global_zero and not self._is_accepted:
+            with files.replacing(config_path(self.path, self.command)) as partial:
+                partial.write_text(self._config, encoding="utf-8")
+                if self.command == "fit" and not self.resume:  # `--resume` must not find the overwritten run's
+                    files.remove(checkpoint_path(self.path).with_suffix(".previous"))
+                    files.remove(checkpoint_path(self.path))
+        self._is_accepted = True
+
+    on_sanity_check_start = on_train_start = on_predict_epoch_start = _accept  # type: ignore[assignment]
+    on_validation_end = on_test_end = _accept  # type: ignore[assignment]
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if hasattr(pl_module, "check_weights"):
+            pl_module.check_weights()
         partial = self.path / "model.partial"
         if trainer.is_global_zero:
-            checkpoints.remove(partial)
-        pl_module.export(partial)
+            files.remove(partial)
+        try:
+            pl_module.export(partial)
+        except (OSError, SafetensorError) as error:
+            files.remove(partial)
+            raise RecipeError(f"The model cannot be written to {self.path}: {error}. `--resume` tries again.") from None
         if trainer.is_global_zero:
-            checkpoints.remove(self.path / "model")
-            partial.rename(self.path / "model")
+            files.swap_in(partial, self.path / "model")
         self._is_exported = True
 
     @override
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._is_exported:  # resumed after the last step
+            self._accept(trainer)
             self.on_train_end(trainer, pl_module)
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
@@ -83,9 +108,7 @@ class RunFolder(Callback):
         merged = {name: value for name, value in earlier.items() if is_kept(name)}
         for name, value in {"command": self.command, **metrics}.items():
             merged[prefix + name.removeprefix(prefix)] = value
-        partial = self.path / "metrics.partial"
-        partial.write_text(json.dumps(merged, indent=2) + "\n")
-        partial.replace(self.path / "metrics.json")
+        files.write_text(self.path / "metrics.json", json.dumps(merged, indent=2) + "\n")
 
     def _earlier_metrics(self) -> dict[str, Any]:
         path = self.path / "metrics.json"

@@ -1,14 +1,22 @@
 """`predictions.jsonl`: written as results come, delivered in input order, continued after an interruption."""
 
 import json
-from collections.abc import Mapping
+import signal
+import threading
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
+from .. import models
+from ..data import TextDataModule
+from ..errors import RecipeError
 from ..ranks import gather
+from . import files
 
 
 class PredictionFile:
@@ -16,15 +24,19 @@ class PredictionFile:
 
     def __init__(self, path: Path, *, resume: bool) -> None:
         self._path, self._partial = path, path.with_suffix(".partial")
-        self._file = self._partial.open("a+b")
         self._offsets: dict[int, int] = {}
-        self._file.seek(0)
-        end = 0
-        for line in self._file if resume else ():
-            if line.endswith(b"\n"):  # a kill may have cut the last one short
-                self._offsets[json.loads(line)[0]] = end
-                end += len(line)
-        self._file.truncate(end)
+        self._end = 0
+        if resume and self._partial.exists():
+            with self._partial.open("rb") as file:
+                for line in filter(lambda line: line.endswith(b"\n"), file):  # a kill may have cut the last one short
+                    self._offsets[self._position_of(line)] = self._end
+                    self._end += len(line)
+
+    def _position_of(self, line: bytes) -> int:
+        try:
+            return int(json.loads(line)[0])
+        except (ValueError, LookupError, TypeError):
+            raise RecipeError(f"{self._partial} is damaged. Start again with `--overwrite`.") from None
 
     @property
     def done(self) -> set[int]:
@@ -32,19 +44,25 @@ class PredictionFile:
         return set(self._offsets)
 
     def add(self, results: Mapping[int, Mapping[str, Any]]) -> None:
-        for position, result in results.items():
-            self._offsets[position] = self._file.seek(0, 2)
-            self._file.write(f"{json.dumps([position, result])}\n".encode())
-        self._file.flush()
+        """The first call also drops what is not to be resumed."""
+        with self._partial.open("ab") as file:
+            file.truncate(self._end)
+            for position, result in results.items():
+                self._offsets[position] = self._end
+                self._end += file.write(f"{json.dumps([position, result])}\n".encode())
 
-    def finish(self) -> None:
-        ordered = self._path.with_suffix(".ordered")
-        with self._file, ordered.open("w", encoding="utf-8") as file:
+    def finish(self, further: Iterable[Mapping[str, Any]] = ()) -> None:
+        """`further` has more entries for each result, in input order."""
+        entries = iter(further)
+        with (
+            self._partial.open("rb") as source,
+            files.replacing(self._path) as ordered,
+            ordered.open("w", encoding="utf-8") as file,
+        ):
             for _, offset in sorted(self._offsets.items()):
-                self._file.seek(offset)
-                line = json.dumps(json.loads(self._file.readline())[1], ensure_ascii=False)
+                source.seek(offset)
+                line = json.dumps({**next(entries, {}), **json.loads(source.readline())[1]}, ensure_ascii=False)
                 print(line.translate(_LINE_BREAKS), file=file)
-        ordered.replace(self._path)
         self._partial.unlink()
 
 
@@ -53,27 +71,75 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 class PredictionWriter(Callback):
-    """Rank 0 writes what each rank's `predict_step` returns: `{input position: {"prediction": ...}}`."""
+    """Rank 0 writes what each rank's `predict_step` returns: `{input position: {"prediction": ...}}`.
+
+    On SIGTERM the run ends after the current batch.
+    """
 
     def __init__(self, path: Path, *, resume: bool = False) -> None:
         self.path, self.resume = path, resume
         self.file: PredictionFile | None = None
+        self._received_sigterm = False
 
     @override
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.is_global_zero:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Before the loader is made, which leaves out what an interrupted run has done."""
+        if stage != "predict":
+            return
+        self.file = PredictionFile(self.path, resume=self.resume) if trainer.is_global_zero else None
+        finished = trainer.strategy.broadcast(self.file.done if self.file else set())
+        if (data := _data(trainer)) is not None:
+            data.finished = finished
+        if finished:
+            rank_zero_info(f"{len(finished):,} results are there already.")
+
+    @override
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.file is not None:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            self.file = PredictionFile(self.path, resume=self.resume)
+            self.file.add({})
+            files.write_text(
+                job_path(self.path.parent),
+                json.dumps(describe_job(trainer.lightning_module, _data(trainer), trainer.ckpt_path)),
+            )
+        if threading.current_thread() is threading.main_thread():  # Lightning puts the old handler back afterwards
+            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_received_sigterm", True))
 
     @override
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
-        for results in gather(outputs):
-            if self.file is not None:
-                self.file.add(results)
+        if (data := _data(trainer)) is not None:
+            outputs = {data.input_position(position): result for position, result in outputs.items()}
+        of_ranks = gather((outputs, self._received_sigterm))
+        if self.file is not None:
+            self.file.add({position: result for results, _ in of_ranks for position, result in results.items()})
+        if any(must_stop for _, must_stop in of_ranks):
+            trainer.strategy.barrier()
+            raise SIGTERMException
 
     @override
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.file is not None:
-            self.file.finish()
+            data = _data(trainer)
+            self.file.finish(() if data is None else data.kept_columns())
+            job_path(self.path.parent).unlink()
+
+
+def job_path(folder: Path) -> Path:
+    return folder / "predictions.job"
+
+
+def describe_job(module: Any, data: TextDataModule | None, checkpoint: Any) -> dict[str, Any]:
+    """What the options alone do not tell."""
+    name = getattr(module, "model_name_or_path", None)
+    return {
+        "input": data and data.digests.get("predict"),
+        "model": models.fingerprint(str(checkpoint) if checkpoint else name),
+        "data_version": data and data.data_version,
+    }
+
+
+def _data(trainer: Any) -> TextDataModule | None:
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, TextDataModule) else None

@@ -2,7 +2,9 @@
 
 import signal
 import sys
+import threading
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +20,12 @@ from typing_extensions import override
 from lightning_hpu import HPUCheckpointIO
 from lightning_hpu.utilities import restart_with_gaudi_settings, use_default_switches
 
+from .. import models
+from ..data import TextDataModule
 from ..errors import RecipeError
-from . import checkpoints, outputs
-from .options import RecipeOptions, read_checkpoint
-from .predictions import PredictionWriter
+from . import checkpoints, claims, outputs, resuming
+from .options import RecipeOptions
+from .predictions import PredictionWriter, describe_job
 from .report import Report, table
 
 _EPOCHS = 3
@@ -36,6 +40,18 @@ class RecipeCLI(RecipeOptions):
 
     folder: outputs.RunFolder
 
+    def __init__(
+        self, model_class: type[LightningModule], data_class: type[LightningDataModule], **kwargs: Any
+    ) -> None:
+        with ExitStack() as self._claims:
+            try:
+                super().__init__(model_class, data_class, **kwargs)
+            except (OSError, ValueError) as error:
+                name = getattr(getattr(self, "model", None), "model_name_or_path", None)
+                if not isinstance(error, RecipeError) and (explanation := models.explain(error, name)):
+                    raise RecipeError(explanation) from error
+                raise
+
     @classmethod
     def main(cls, model_class: type[LightningModule], data_class: type[LightningDataModule]) -> None:
         """Run as a program: with the Gaudi settings, and with mistakes as messages."""
@@ -45,10 +61,6 @@ class RecipeCLI(RecipeOptions):
             cls(model_class, data_class)
         except (RecipeError, MisconfigurationException, OSError) as error:
             sys.exit(f"error: {error}")
-        except ValueError as error:
-            if "trust_remote_code" not in str(error):
-                raise
-            sys.exit("error: the model comes with code of its own. To run it, pass `--model.trust_remote_code true`.")
         except SIGTERMException:
             rank_zero_info("Stopped by SIGTERM. To go on, run again with this run's `--output_dir` and `--resume`.")
             sys.exit(0 if getattr(rank_zero_only, "rank", 0) else 128 + signal.SIGTERM)
@@ -66,10 +78,11 @@ class RecipeCLI(RecipeOptions):
     @override
     def before_instantiate_classes(self) -> None:
         options, command = self.options, str(self.subcommand)
-        path = Path(options.output_dir).expanduser() if options.output_dir else outputs.new_run_folder(self.recipe)
+        path = Path(options.output_dir or self._claims.enter_context(claims.new_run_folder(self.recipe))).expanduser()
         resume = options.resume
         if command == "fit":
             if resume and not options.ckpt_path and (found := checkpoints.latest(outputs.checkpoint_path(path))):
+                checkpoints.require_intact(found)
                 options.ckpt_path = str(found)
             given = options.ckpt_path and Path(options.ckpt_path).resolve()
             resume = bool(given) and (resume or path.resolve() in given.parents)
@@ -79,7 +92,12 @@ class RecipeCLI(RecipeOptions):
         for name in _ONE_RUN_ONLY:
             kept.pop(name, None)
         saved = self._parser(command).dump(kept, skip_none=False, skip_validation=True)
+        has_progress = resume if command == "fit" else command == "predict" and (path / "predictions.partial").exists()
+        self._continues = bool(options.resume and has_progress)
+        if self._continues:
+            resuming.require_same_settings(path, command, saved)
         self.folder = outputs.RunFolder(path, command, saved, resume=resume, overwrite=options.overwrite)
+        self._claims.callback(self.folder.release)
 
     @override
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -91,6 +109,8 @@ class RecipeCLI(RecipeOptions):
             ours.append(TQDMProgressBar())  # Rich's shows nothing in a log file
         if self.subcommand == "predict":
             ours += self.predict_callbacks()
+        elif self.subcommand != "fit":
+            ours.append(_EndOnSigterm())
         if self.subcommand == "fit" and given.enable_checkpointing is not False and not given.fast_dev_run:
             ours.append(checkpoints.LastCheckpoint(outputs.checkpoint_path(path), self.options.save_every_n_steps))
         elif given.enable_checkpointing is None and self.subcommand != "fit":
@@ -128,6 +148,27 @@ class RecipeCLI(RecipeOptions):
         """Before other ranks start and the model loads, so that a bad file is named at once, and only once."""
         self.trainer.strategy.connect(self.model)
         self.datamodule.trainer = self.trainer
-        if state := read_checkpoint(self.options.ckpt_path).get(type(self.datamodule).__qualname__):
-            self.datamodule.load_state_dict(state)
-        self.datamodule.setup(stage)
+        data, folder, path = self.datamodule, self.folder.path, self.options.ckpt_path
+        checkpoint = checkpoints.read_checkpoint(path)
+        is_text = isinstance(data, TextDataModule)
+        earlier = checkpoint if stage == "fit" else self._continues and resuming.read_job(folder)
+        if is_text and earlier and earlier.get("data_version", 1) == 1:
+            data.read_as_first_release()
+        if state := checkpoint.get(type(data).__qualname__):
+            data.load_state_dict(state)
+        data.setup(stage)
+        if is_text and self._continues and stage == "fit":
+            resuming.require_same_training_data(folder, checkpoint, data.digests.get("train"))
+        elif is_text and self._continues:
+            resuming.require_same_job(folder, describe_job(self.model, data, path))
+
+
+class _EndOnSigterm(Callback):
+    """Lightning only notes the signal, and an evaluation has nothing to save."""
+
+    @override
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    on_test_start = on_validation_start

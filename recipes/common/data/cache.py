@@ -1,11 +1,15 @@
 """Prepared data on disk, so that memory stays flat and only one rank of a host does the work."""
 
 import hashlib
+import inspect
 import itertools
 import json
+import marshal
 import shutil
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +58,17 @@ def cached_samples(key: Any, make: Callable[[Counter[str]], Iterable[Sample]]) -
     folder = cached_folder(key, fill)
     notes = Counter(json.loads((folder / "notes.json").read_text()))
     return datasets.Dataset.from_file(str(folder / "samples.arrow")), notes
+
+
+def code_key(kind: type, base: type) -> str:
+    """Changes with the code of a subclass of `base`, and with the files that define it, where there are any."""
+    digest = hashlib.sha256()
+    for each in (each for each in kind.__mro__ if issubclass(each, base)):
+        with suppress(OSError, TypeError, KeyError):
+            digest.update(inspect.getsource(sys.modules[each.__module__]).encode())
+        for method in filter(inspect.isfunction, vars(each).values()):
+            digest.update(marshal.dumps(method.__code__.replace(co_filename=""), 2))  # later versions are not stable
+    return digest.hexdigest()
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterable[list[Any]]:

@@ -19,6 +19,8 @@ from ..errors import RecipeError
 
 RECORD_LIMIT = 2**24  # characters: some thirty novels
 TOO_LONG = f"holds over {RECORD_LIMIT:,} characters, the limit for one record. Split it up."
+NESTING_LIMIT = 100
+TOO_DEEP = f"is nested more than {NESTING_LIMIT} levels deep, the limit for one record."
 
 FileFormat = Literal["text", "csv", "tsv", "json", "jsonl", "parquet"]
 Columns = Mapping[str, str]  # the option that names a column, and the name: {"text_column": "text"}
@@ -44,6 +46,17 @@ class FileOptions:
     quoted: bool = True
     skip_empty: bool = False
     may_be_empty: tuple[str, ...] = ()  # columns, by name
+    conversations: tuple[str, ...] = ()  # columns whose cells may be lists of messages; they come as JSON
+    kept: tuple[str, ...] = ()  # columns whose cells may be anything; they come as JSON
+    strips: bool = False  # takes the whitespace off both ends of each cell
+
+
+class MissingColumnError(RecipeError):
+    pass
+
+
+class Number(str):
+    """A number of a JSON file, as it was written."""
 
 
 class _Lines(io.TextIOWrapper):
@@ -70,22 +83,22 @@ def _open(path: Path, options: FileOptions) -> Iterator[_Lines]:
 
 def _text_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
     if len(columns) > 1:
-        raise RecipeError(
+        raise MissingColumnError(
             f"plain text has no columns, and {list(columns.values())} are needed. Use CSV or JSON Lines; if this is a"
             " table, say so with `--data.file_format`."
         )
     with _open(path, options) as lines:
         for line in itertools.islice(lines, options.skip_rows, None):
-            yield f"line {lines.number}", [line] if line.strip() else []
+            yield f"line {lines.number}", [line.removesuffix("\n")] if line.strip() else []
 
 
 def _table_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
-    above, delimiter, header = _find_header(path, columns, options)
+    above, delimiter, header, is_spaced = _find_header(path, columns, options)
     places = _places(header, columns)
     limit = csv.field_size_limit(RECORD_LIMIT)
     try:
         with _open(path, options) as lines:
-            rows = _parse(lines, delimiter, options, skiprows=above)
+            rows = _parse(lines, delimiter, options, skiprows=above, is_spaced=is_spaced or options.strips)
             for number, row in enumerate(itertools.islice(rows, 1, None), start=above + 2):
                 cells = [cell for cell in row if isinstance(cell, str)]
                 if not "".join(cells).strip():
@@ -103,7 +116,9 @@ def _table_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
         csv.field_size_limit(limit)
 
 
-def _parse(lines: Any, delimiter: str, options: FileOptions, skiprows: int = 0) -> Iterator[Sequence[Any]]:
+def _parse(
+    lines: Any, delimiter: str, options: FileOptions, skiprows: int = 0, is_spaced: bool = True
+) -> Iterator[Sequence[Any]]:
     # The header is read as a row, and by the Python engine. Otherwise pandas makes an index of a surplus cell.
     for chunk in pd.read_csv(
         lines,
@@ -112,7 +127,7 @@ def _parse(lines: Any, delimiter: str, options: FileOptions, skiprows: int = 0) 
         header=None,
         skiprows=skiprows,
         skip_blank_lines=False,
-        skipinitialspace=True,
+        skipinitialspace=is_spaced,
         dtype=object,
         keep_default_na=False,
         quoting=csv.QUOTE_MINIMAL if options.quoted else csv.QUOTE_NONE,
@@ -121,8 +136,8 @@ def _parse(lines: Any, delimiter: str, options: FileOptions, skiprows: int = 0) 
         yield from chunk.itertuples(index=False, name=None)
 
 
-def _find_header(path: Path, columns: Columns, options: FileOptions) -> tuple[int, str, list[str]]:
-    """The lines above the header, the delimiter that splits it into the wanted columns, and its cells."""
+def _find_header(path: Path, columns: Columns, options: FileOptions) -> tuple[int, str, list[str], bool]:
+    """The lines above the header, its delimiter, its cells, and whether a space follows the delimiter."""
     delimiters = options.delimiter or f"{_NO_DELIMITER},;\t|"
     wanted = {_plain(name) for name in columns.values()}
     first = None
@@ -130,7 +145,7 @@ def _find_header(path: Path, columns: Columns, options: FileOptions) -> tuple[in
         for line in itertools.islice(lines, options.skip_rows, options.skip_rows + _HEADER_SEARCH_LINES):
             if not line.strip(f'{delimiters}" \n'):
                 continue
-            splits = [(lines.number - 1, delimiter, _split(line, delimiter, options)) for delimiter in delimiters]
+            splits = [(lines.number - 1, mark, _split(line, mark, options), f"{mark} " in line) for mark in delimiters]
             best = max(splits, key=lambda split: (wanted <= set(map(_plain, split[2])), len(split[2])))
             if wanted <= set(map(_plain, best[2])):
                 if first:
@@ -169,7 +184,9 @@ def _json_lines_rows(path: Path, columns: Columns, options: FileOptions) -> Rows
 
 def _json_objects(text: str, line: int | None, columns: Columns) -> Rows:
     try:
-        value = json.loads(text, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+        value = json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
+    except RecursionError:
+        raise RecipeError(f"{f'line {line}' if line else 'a value'} {TOO_DEEP}") from None
     except json.JSONDecodeError as error:
         remedy = "Mend it" + (", or pass `--data.file_format json` if one value spans the file" if line == 1 else "")
         raise RecipeError(f"line {line or error.lineno} is not valid JSON: {error.msg}. {remedy}.") from None
@@ -212,7 +229,8 @@ def _places(names: Sequence[str], columns: Columns, where: str = "the header") -
             raise RecipeError(f"{where} has {len(matches)} columns called {wanted!r}. Rename all but one.")
         if not matches:
             shown = [name[:40] for name in names[:12]]
-            raise RecipeError(f"{where} has no column {wanted!r}, only {shown}. Choose one with `--data.{option}`.")
+            remedy = f"Choose one with `--data.{option.split()[0]}`"
+            raise MissingColumnError(f"{where} has no column {wanted!r}, only {shown}. {remedy}.")
         places += matches
     return places
 

@@ -2,9 +2,13 @@
 
 import codecs
 import hashlib
+import itertools
+import json
 import os
+import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,9 +20,10 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticLoader
 
+from .. import arguments
 from ..errors import RecipeError
 from . import sources
-from .cache import Sample, cached_samples
+from .cache import Sample, cached_samples, code_key
 from .formats import Columns, FileFormat, FileOptions
 from .records import Record
 from .sources import Source
@@ -26,6 +31,7 @@ from .sources import Source
 Split = Literal["train", "validation", "test", "predict"]
 Paths = str | list[str] | None
 MOST_HELD_OUT = 2000
+_DIGEST = "digest"
 _SPLITS: dict[str, tuple[Split, ...]] = {
     "fit": ("train", "validation"),
     "validate": ("validation",),
@@ -38,11 +44,11 @@ class TextDataModule(LightningDataModule):
     """A recipe supplies `columns`, `example`, `encode` and `loader`.
 
     Args:
-        train_file: Text, CSV, TSV, JSON, JSON Lines or Parquet, compressed or not; a list or a folder of them.
+        train_file: Text, CSV, TSV, JSON, JSON Lines or Parquet, compressed or not; a list, a folder or a pattern.
         validation_file: By default, a part held out of the training data.
         test_file: By default, the validation data.
         predict_file: The inputs of `predict`.
-        dataset_name: A hub data set, as NAME or NAME:CONFIGURATION, or a list to join. `predict` reads its test split.
+        dataset_name: A hub data set, as NAME[:CONFIGURATION][@REVISION], or a list to join.
         batch_size: Per device.
         hold_out: The share of the training samples, 2,000 at most, that validates if nothing else is given.
         num_workers: Loader processes per device. They change no result.
@@ -53,9 +59,19 @@ class TextDataModule(LightningDataModule):
         skip_rows: Lines to pass over at the top of each file, such as a title.
         quoted: Whether double quotes enclose cells in CSV and TSV files. If not, they are plain text.
         skip_empty: Skip and count rows with an empty cell, instead of stopping at the first.
+        train_split: The name of the data set's split to train on. By default, train.
+        validation_split: By default, validation.
+        test_split: For `test` and `predict`. By default, test.
+        max_samples: Read only the first so many records of each split.
+        keep_columns: Columns of the input, such as an id, that `predict` copies into its results.
+
+    Attributes:
+        finished: The input positions that `predict` passes over, since an interrupted run has their results.
+        digests: A checksum of the records of each split that has been read.
     """
 
     streaming = False
+    data_version = 2
 
     def __init__(
         self,
@@ -74,9 +90,15 @@ class TextDataModule(LightningDataModule):
         skip_rows: int = 0,
         quoted: bool = True,
         skip_empty: bool = False,
+        train_split: str | None = None,
+        validation_split: str | None = None,
+        test_split: str | None = None,
+        max_samples: int | None = None,
+        keep_columns: list[str] | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(logger=False)
+        arguments.keep_plain(self, "data.")
         delimiter = "\t" if delimiter in ("tab", r"\t") else delimiter
         if batch_size < 1 or num_workers < 0 or skip_rows < 0:
             raise RecipeError("`--data.batch_size` is at least 1; `num_workers` and `skip_rows` are at least 0.")
@@ -90,12 +112,31 @@ class TextDataModule(LightningDataModule):
             raise RecipeError(
                 f"`--data.encoding` is a name such as cp1252, and Python knows no {encoding!r}."
             ) from None
+        if max_samples is not None and max_samples < 1:
+            raise RecipeError("`--data.max_samples` is at least 1.")
+        if (train_split or validation_split or test_split) and not dataset_name:
+            raise RecipeError(
+                "A split's name needs `--data.dataset_name`. Give files as `--data.train_file` and so on."
+            )
         self.batch_size, self.hold_out, self.num_workers = batch_size, hold_out, num_workers
-        self.tokenizer_name_or_path = tokenizer_name_or_path
+        self.tokenizer_name_or_path = arguments.plain(tokenizer_name_or_path)
+        self.max_samples, self.keep_columns = max_samples, tuple(keep_columns or ())
         self.options = FileOptions(file_format, encoding, delimiter, skip_rows, quoted, skip_empty)
-        self._files = {"train": train_file, "validation": validation_file, "test": test_file, "predict": predict_file}
-        self._hub_names = [dataset_name] if isinstance(dataset_name, str) else dataset_name
+        self.finished: set[int] = set()
+        self.digests: dict[Split, int] = {}
+        files = {"train": train_file, "validation": validation_file, "test": test_file, "predict": predict_file}
+        self._files = {split: arguments.plain(paths) for split, paths in files.items()}
+        self._split_names = {"train": train_split, "validation": validation_split, "test": test_split}
+        names = arguments.plain(dataset_name)
+        self._hub_names = [names] if isinstance(names, str) else names
         self._samples: dict[Split, Any] = {}
+        self._unfinished: list[int] | None = None
+
+    def read_as_first_release(self) -> None:
+        """For a run that release 0.1.0 began, which stripped each cell and read folders and records in its own way."""
+        if self.data_version != 1:
+            self.data_version, self.options = 1, replace(self.options, strips=True)
+            self._samples.clear()
 
     def columns(self, split: Split) -> Columns:
         """The columns of a record, each under the option that renames it."""
@@ -121,7 +162,7 @@ class TextDataModule(LightningDataModule):
 
     @cached_property
     def tokenizer(self) -> Any:
-        name = self.tokenizer_name_or_path or self.module.model_name_or_path
+        name = self.tokenizer_name_or_path or getattr(self.module, "tokenizer_name", self.module.model_name_or_path)
         trust = self.trainer is not None and getattr(self.module, "trust_remote_code", False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
         if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:  # what Transformers makes of missing files
@@ -133,21 +174,38 @@ class TextDataModule(LightningDataModule):
         return int(os.environ.get("PL_GLOBAL_SEED", "0"))
 
     def source(self, split: Split) -> Source | None:
-        if paths := self._files[split]:
-            return sources.from_files(paths, self.columns(split), self.options)
-        if self._hub_names:
-            name = "test" if split == "predict" else split
-            return sources.from_hub(self._hub_names, name, self.columns(split), self.options, self.streaming)
-        if split in ("train", "predict") and not any(self._files.values()):
+        if source := self.given_source(split, self.columns(split), self.options):
+            return source
+        if split in ("train", "predict") and not (self._hub_names or any(self._files.values())):
             return sources.from_example(split, lambda: self.example(split))
         return None
+
+    def given_source(self, split: Split, columns: Columns, options: FileOptions) -> Source | None:
+        """From the user's files or data set."""
+        if paths := self._files[split]:
+            return sources.from_files(paths, columns, options, is_flat=self.data_version == 1)
+        if self._hub_names:
+            return sources.from_hub(self._hub_names, self.split_name(split), columns, options, self.streaming)
+        return None
+
+    def split_name(self, split: Split) -> str:
+        """In the hub data set."""
+        split = "test" if split == "predict" else split
+        if (name := self._split_names[split]) is None:
+            return split
+        known = {known for data_set in self._hub_names for known in sources.load_splits(data_set, self.streaming)}
+        if name not in known:
+            raise RecipeError(
+                f"The data set has no split {name!r}. Give `--data.{split}_split` one of {sorted(known)}."
+            )
+        return name
 
     def samples(self, split: Split) -> Any:
         """A split, tokenized. None if there is nothing to validate on."""
         if split in self._samples:
             return self._samples[split]
         if source := self.source(split):
-            self._samples[split] = self.prepare(source, split)
+            self._samples[split] = self.prepare(self.limited(source), split)
             if split == "train" and self.hold_out and self.source("validation") is None:
                 self._samples["train"], self._samples["validation"] = self.divide(self._samples["train"])
         elif split == "test":
@@ -157,16 +215,59 @@ class TextDataModule(LightningDataModule):
             if self.hold_out and self.source("train"):
                 self.samples("train")
         else:
-            raise RecipeError(f"There is no {split} data. Give `--data.{split}_file`.")
+            raise self._no_data(split)
         return self._samples.get(split)
 
-    def prepare(self, source: Source, split: Split) -> Any:
-        samples, notes = cached_samples(
-            [type(self).__qualname__, split, source.key, self._encoding_key()],
-            lambda notes: self.encode(source.read(notes), split, notes),
+    def limited(self, source: Source) -> Source:
+        if self.max_samples is None:
+            return source
+        return replace(
+            source,
+            name=f"{source.name}, first {self.max_samples:,} records",
+            key=[source.key, self.max_samples],
+            read=lambda notes: itertools.islice(source.read(notes), self.max_samples),
         )
+
+    def prepare(self, source: Source, split: Split) -> Any:
+        def make(notes: Counter[str]) -> Iterator[Sample]:
+            return self.encode(_digested(source.read(notes), notes), split, notes)
+
+        code = code_key(type(self), TextDataModule)
+        samples, notes = cached_samples([code, self.data_version, split, source.key, self._encoding_key()], make)
+        self.digests[split] = notes.pop(_DIGEST, 0)
         self.announce(source, {"samples": len(samples), **notes})
         return samples
+
+    def kept_columns(self) -> Iterator[dict[str, Any]]:
+        """The `keep_columns` of each result of `predict`, in input order."""
+        if not (names := self.keep_columns):
+            return itertools.repeat({})
+        columns, options = self.layout_for_predict()
+        if "prediction" in names or set(names) & set(columns.values()):
+            raise RecipeError(f"`--data.keep_columns` takes columns other than {['prediction', *columns.values()]}.")
+        kept = {f"keep_columns {name}": name for name in names}
+        if (given := self.given_source("predict", {**columns, **kept}, replace(options, kept=names))) is None:
+            raise RecipeError("`--data.keep_columns` needs `--data.predict_file` or `--data.dataset_name`.")
+        source = self.limited(given)
+        table, _ = cached_samples(
+            source.key, lambda notes: ({"cells": row[-len(names) :]} for row in source.read(notes))
+        )
+        return (dict(zip(names, map(json.loads, row["cells"]), strict=True)) for row in table)
+
+    def layout_for_predict(self) -> tuple[Columns, FileOptions]:
+        return self.columns("predict"), self.options
+
+    def unfinished(self, samples: Any) -> Any:
+        """The samples that `predict` has left to do. `input_position` tells where each was."""
+        if not self.finished:
+            self._unfinished = None
+            return samples
+        # With nothing to do, Lightning would skip the hooks that complete the output.
+        self._unfinished = [at for at in range(len(samples)) if at not in self.finished] or [len(samples) - 1]
+        return samples.select(self._unfinished)
+
+    def input_position(self, position: int) -> int:
+        return position if self._unfinished is None else self._unfinished[position]
 
     def announce(self, source: Source, counts: dict[str, int]) -> None:
         rank_zero_info(f"{source.name}: {', '.join(f'{count:,} {what}' for what, count in counts.items() if count)}.")
@@ -207,7 +308,13 @@ class TextDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         for split in _SPLITS[stage]:
             if self.samples(split) is None and stage != "fit":
-                raise RecipeError(f"There is no {split} data. Give `--data.{split}_file`.")
+                raise self._no_data(split)
+        if stage == "predict":
+            self.kept_columns()  # a column that is missing is named before the work begins
+
+    def _no_data(self, split: Split) -> RecipeError:
+        other = f", or name a split with `--data.{split.replace('predict', 'test')}_split`" * bool(self._hub_names)
+        return RecipeError(f"There is no {split} data. Give `--data.{split}_file`{other}.")
 
     def _loader(self, split: Split) -> Any:
         samples = self.samples(split)
@@ -228,6 +335,12 @@ class TextDataModule(LightningDataModule):
     @override
     def predict_dataloader(self) -> Any:
         return self._loader("predict")
+
+
+def _digested(records: Iterable[Record], notes: Counter[str]) -> Iterator[Record]:
+    for record in records:
+        notes[_DIGEST] = zlib.crc32("\0".join([*record, ""]).encode(errors="replace"), notes[_DIGEST])
+        yield record
 
 
 _SHARED_ARGUMENTS = {*TextDataModule.__init__.__annotations__, "_instantiator"}

@@ -1,6 +1,9 @@
 """The text columns of users' files and of hub data sets, one checked record at a time."""
 
+import glob
+import json
 import lzma
+import re
 import zipfile
 import zlib
 from collections import Counter
@@ -9,7 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import RecipeError
-from .formats import READERS, RECORD_LIMIT, TOO_LONG, Columns, FileFormat, FileOptions, Rows, mapping_rows
+from . import conversations
+from .formats import (
+    NESTING_LIMIT,
+    READERS,
+    RECORD_LIMIT,
+    TOO_DEEP,
+    TOO_LONG,
+    Columns,
+    FileFormat,
+    FileOptions,
+    Number,
+    Rows,
+    mapping_rows,
+)
 
 Record = tuple[str, ...]
 
@@ -22,20 +38,36 @@ _SUFFIXES: dict[FileFormat, tuple[str, ...]] = {
     "parquet": (".parquet", ".pq"),
 }
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[sc]e|copying|citation|notice)(\.(md|txt|rst|cff))?"
+    r"|dataset_infos?\.json|_success|thumbs\.db|desktop\.ini",
+    re.IGNORECASE,
+)
 _UNREADABLE = (OSError, EOFError, ImportError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
-def list_files(paths: str | Sequence[str]) -> list[Path]:
-    """A folder stands for the files in it, in order of name."""
+def list_files(paths: str | Sequence[str], *, is_flat: bool = False) -> list[Path]:
+    """A folder stands for the data in it and below it, in order of name. A pattern stands for what it matches.
+
+    `is_flat` takes all of a folder's own files and no others, as release 0.1.0 did.
+    """
     files = []
     for path in (Path(name).expanduser() for name in ([paths] if isinstance(paths, str) else paths)):
-        if not path.exists():
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
             raise RecipeError(f"{path}: there is no such file. For a hub data set, use `--data.dataset_name`.")
-        inside = sorted(part for part in path.glob("[!.]*") if part.is_file()) if path.is_dir() else [path]
-        if not inside:
-            raise RecipeError(f"{path}: the folder holds no files.")
-        files += inside
+        found = [file for match in matches for file in (_in_folder(match, is_flat) if match.is_dir() else [match])]
+        if found != [path] and not is_flat:
+            found = [file for file in dict.fromkeys(found) if not _ABOUT_THE_DATA.fullmatch(file.name)]
+        if not found:
+            raise RecipeError(f"{path}: the folder holds no files of data.")
+        files += found
     return files
+
+
+def _in_folder(folder: Path, is_flat: bool) -> list[Path]:
+    names = glob.glob("*" if is_flat else "**", root_dir=folder, recursive=True)  # without hidden files and folders
+    return sorted(folder / name for name in names if (folder / name).is_file() and "__MACOSX" not in name)
 
 
 def read_file(path: Path, columns: Columns, options: FileOptions, notes: Counter[str]) -> Iterator[Record]:
@@ -44,7 +76,7 @@ def read_file(path: Path, columns: Columns, options: FileOptions, notes: Counter
         rows = READERS[options.file_format or _format_of(path)](path, columns, options)
         yield from _records(rows, columns, options, notes)
     except RecipeError as error:
-        raise RecipeError(f"{path}: {error}") from None
+        raise type(error)(f"{path}: {error}") from None
     except UnicodeError as error:
         raise RecipeError(
             f"{path}: this is not {options.encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or name its"
@@ -61,7 +93,7 @@ def read_dataset(
     try:
         yield from _records(mapping_rows(rows, columns), columns, options, notes)
     except RecipeError as error:
-        raise RecipeError(f"{name}: {error}") from None
+        raise type(error)(f"{name}: {error}") from None
 
 
 def _format_of(path: Path) -> FileFormat:
@@ -80,8 +112,9 @@ def _format_of(path: Path) -> FileFormat:
 def _records(rows: Rows, columns: Columns, options: FileOptions, notes: Counter[str]) -> Iterator[Record]:
     names, is_empty = list(columns.values()), True
     for place, cells in rows:
-        record = tuple(_text(cell, place, name) for cell, name in zip(cells, names, strict=False))
-        empty = [name for name, cell in zip(names, record, strict=False) if not (cell or name in options.may_be_empty)]
+        record = tuple(_cell(cell, place, name, options) for cell, name in zip(cells, names, strict=False))
+        pairs = zip(names, record, strict=False)
+        empty = [name for name, cell in pairs if not (cell.strip() or name in options.may_be_empty)]
         if not record:
             notes["blank rows skipped"] += 1
         elif not empty:
@@ -95,12 +128,37 @@ def _records(rows: Rows, columns: Columns, options: FileOptions, notes: Counter[
         raise RecipeError("it is empty: no row has text in it.")
 
 
-def _text(cell: Any, place: str, name: str) -> str:
-    if cell is None or cell != cell:  # NaN
+def _cell(cell: Any, place: str, name: str, options: FileOptions) -> str:
+    if name in options.kept:
+        return _checked(json.dumps(_with_numbers(cell, place), ensure_ascii=False, default=str), place, name)
+    if cell is None or cell != cell or cell == []:  # NaN
         return ""
-    if type(cell) not in (str, int, float):
+    if isinstance(cell, str) or type(cell) in (int, float):
+        cell = str(cell).replace("\r\n", "\n")
+    if name in options.conversations and str(cell).strip():
+        cell = _with_numbers(cell, place)
+        try:
+            cell = json.dumps(conversations.read(cell), ensure_ascii=False, default=str)
+        except RecipeError as error:
+            raise RecipeError(f"{place} {error}") from None
+    if not isinstance(cell, str):
         raise RecipeError(f"{place} has a {type(cell).__name__} under {name!r}, not text. Each row needs one text.")
-    text = str(cell).replace("\r\n", "\n").strip()
+    return _checked(cell.strip() if options.strips else cell, place, name)
+
+
+def _with_numbers(value: Any, place: str, depth: int = 0) -> Any:
+    if depth > NESTING_LIMIT:
+        raise RecipeError(f"{place} {TOO_DEEP}")
+    if isinstance(value, dict):
+        return {key: _with_numbers(item, place, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item, place, depth + 1) for item in value]
+    if isinstance(value, Number):
+        return json.loads(value)
+    return None if value != value else value  # JSON has no NaN
+
+
+def _checked(text: str, place: str, name: str) -> str:
     if len(text) > RECORD_LIMIT:
         raise RecipeError(f"{place} {TOO_LONG}")
     try:

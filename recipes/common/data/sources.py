@@ -23,14 +23,15 @@ class Source:
     """Counts what it leaves out in its argument."""
 
 
-def from_files(paths: str | Sequence[str], columns: Columns, options: FileOptions) -> Source:
-    files = list_files(paths)
+def from_files(paths: str | Sequence[str], columns: Columns, options: FileOptions, *, is_flat: bool = False) -> Source:
+    files = list_files(paths, is_flat=is_flat)
 
     def read(notes: Counter[str]) -> Iterator[Record]:
         for path in files:
             yield from read_file(path, columns, options, notes)
 
     name = paths if isinstance(paths, str) else ", ".join(paths)
+    name += f" ({len(files):,} files)" * (len(files) > 1)
     return Source(name, [list(map(file_identity, files)), columns, astuple(options)], read)
 
 
@@ -45,7 +46,7 @@ def from_hub(names: Sequence[str], split: str, columns: Columns, options: FileOp
             yield from read_dataset(name, rows, columns, options, notes)
 
     files = [Path(file["filename"]) for rows in parts.values() for file in getattr(rows, "cache_files", ())]
-    key = [list(parts), split, list(map(file_identity, files)), columns, options.skip_empty]
+    key = [list(parts), split, list(map(file_identity, files)), columns, astuple(options)]
     return Source(f"{', '.join(parts)} ({split})", key, read)
 
 
@@ -54,13 +55,14 @@ def from_example(split: str, records: Callable[[], Iterable[Record]]) -> Source:
 
 
 def load_splits(name: str, stream: bool) -> Any:
-    path, _, configuration = name.partition(":")
+    unpinned, _, revision = name.partition("@")
+    path, _, configuration = unpinned.partition(":")
     try:
-        return datasets.load_dataset(path, configuration or None, streaming=stream)
+        return datasets.load_dataset(path, configuration or None, revision=revision or None, streaming=stream)
     except (OSError, ValueError, RuntimeError) as error:
         raise RecipeError(
-            f"{name}: the data set cannot be loaded: {error}\nGive `--data.dataset_name` as NAME or NAME:CONFIGURATION,"
-            " or give files with `--data.train_file`."
+            f"{name}: the data set cannot be loaded: {' '.join(str(error).split())} Give `--data.dataset_name` as"
+            " NAME[:CONFIGURATION][@REVISION], or give files with `--data.train_file`."
         ) from None
 
 
