@@ -87,7 +87,7 @@ class FileUndo:
             return
         if any(path.is_relative_to(folder) for folder in self._exempt):
             return
-        if not os.path.lexists(path) or any(self._noted.get(folder) == "absent" for folder in path.parents):
+        if not os.path.lexists(path):
             was = "absent"
         elif path.is_symlink() or path.is_file():
             was = str(self._folder / f"{os.getpid()}-{len(self._noted)}")
@@ -104,6 +104,7 @@ class FileUndo:
         """Put back what the watched process changed. Return the paths that had existed before."""
         entries = map(json.loads, self._list.read_text().splitlines() if self._list.exists() else ())
         first = {Path(path): was for path, was in reversed(list(entries))}
+        self._list.unlink(missing_ok=True)
         for path in sorted((path for path, was in first.items() if was == "absent"), reverse=True):
             _remove(path)
         existed = sorted(path for path, was in first.items() if was != "absent")
@@ -118,10 +119,7 @@ def _remove(path: Path) -> None:
     if path.is_symlink() or path.is_file():
         path.unlink()
         return
-    with suppress(OSError):  # a folder that someone else has since put in here stays
-        for file in path.iterdir():  # written by native code
-            if not file.is_dir():
-                file.unlink()
+    with suppress(OSError):  # it stays if it holds a file that was not seen written
         path.rmdir()
 
 

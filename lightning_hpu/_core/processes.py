@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,12 +14,26 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning_hpu._core import bridge
+from lightning_hpu._core.cards import MODULE_ID
 
 T = TypeVar("T")
+_OF_A_JOB = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
 class ProcessError(RuntimeError):
     """A process ended without a result."""
+
+
+def for_ranks(environment: Mapping[str, str], count: int) -> list[dict[str, str]]:
+    """The environments of a new job on this host."""
+    shared = {name: value for name, value in environment.items() if name not in _OF_A_JOB}
+    if count == 1:
+        return [shared]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")
+    shared.pop(MODULE_ID, None)
+    return [{**shared, "WORLD_SIZE": str(count), "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
 def in_forks(

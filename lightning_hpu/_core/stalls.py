@@ -29,6 +29,9 @@ class OperatorWatcher(torch_internals.DispatchMode):
         if torch_internals.is_composite(func):
             with self:
                 return torch_internals.decompose(func, *args, **kwargs)
+        return self.run(func, args, kwargs)
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         self._observe(func, args, kwargs, result)
         return result

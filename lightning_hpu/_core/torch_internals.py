@@ -276,3 +276,31 @@ def recompute_in_backward(module: nn.Module) -> None:
     from torch.distributed._composable import checkpoint
 
     checkpoint(module)
+
+
+# For diagnostics
+
+
+def storage_key(tensor: Tensor) -> int:
+    """The same for a tensor and its views."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def newest_autograd_node() -> int:
+    """The number of the node that was made last, as for the operator that is now running."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def schema_of(op: Operator) -> Any:
+    return op._schema
+
+
+def written_arguments(op: Operator, args: Any, kwargs: Any) -> list[Any]:
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    written = [one.name for one in op._schema.arguments if one.alias_info is not None and one.alias_info.is_write]
+    return [given[name] for name in written if name in given]

@@ -1,7 +1,6 @@
 """A case of the self-test, and how one is run."""
 
 import os
-import socket
 import sys
 import tempfile
 import time
@@ -15,15 +14,14 @@ from typing import Any, NamedTuple
 
 from lightning_hpu import emulator
 from lightning_hpu._core import bridge, kernels
-from lightning_hpu._core.cards import MODULE_ID, require_card
-from lightning_hpu._core.processes import ProcessError, in_forks
+from lightning_hpu._core.cards import require_card
+from lightning_hpu._core.processes import ProcessError, for_ranks, in_forks
 from lightning_hpu.pytorch.accelerator import HPUAccelerator
 
 EAGER, LAZY, BOTH = ("eager",), ("lazy",), ("eager", "lazy")
 
 _SECONDS = 300
 _RESET_SECONDS = 10
-_OF_A_JOB = ("WORLD_SIZE", "RANK", "LOCAL_RANK", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 _OF_THE_USERS_RUNS = (bridge.BF16_OPS, bridge.FP32_OPS, "LIGHTNING_HPU_GAUDI_CONFIG")
 
 
@@ -99,15 +97,8 @@ def _attempt(case: Case, mode: str, environment: Mapping[str, str]) -> Outcome:
 
 
 def _ranks(environment: Mapping[str, str], mode: str, count: int) -> list[dict[str, str]]:
-    shared = {name: value for name, value in environment.items() if name not in _OF_A_JOB + _OF_THE_USERS_RUNS}
-    shared[bridge.MODE] = str(int(mode == "lazy"))
-    if count == 1:
-        return [shared]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]), GLOO_SOCKET_IFNAME="lo")
-    shared.pop(MODULE_ID, None)
-    return [{**shared, "WORLD_SIZE": str(count), "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    shared = {name: value for name, value in environment.items() if name not in _OF_THE_USERS_RUNS}
+    return for_ranks(shared | {bridge.MODE: str(int(mode == "lazy"))}, count)
 
 
 def _run_rank(case: Case, log: Path) -> Any:

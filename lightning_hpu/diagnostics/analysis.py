@@ -13,10 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._core.patching import replaced
+from lightning_hpu.diagnostics import crashes, values
+from lightning_hpu.diagnostics.cures import with_best_cure
 from lightning_hpu.diagnostics.graph_breaks import GraphBreaks
 from lightning_hpu.diagnostics.recompiles import Recompiles
 from lightning_hpu.diagnostics.report import Finding
 from lightning_hpu.diagnostics.source_lines import Locator, Origin, Place
+from lightning_hpu.diagnostics.value_watcher import ValueWatcher
 
 _HEAVY = {"aten::mm", "aten::addmm", "aten::bmm", "aten::convolution"}
 _DESCRIPTIONS = {
@@ -29,11 +32,7 @@ _DESCRIPTIONS = {
     "__getitem__": "Indexing",
     "__setitem__": "Assigning by index",
 }
-_LIBRARY_CURES = {
-    " in torchmetrics.": "Try `validate_args=False`. Or keep predictions and targets, and update once an epoch.",
-    " in transformers.masking_utils": "Pass a 4D additive float mask, which Transformers takes without looking at it.",
-    " in transformers.generation": "`generate` waits for each token. The t5 and llm recipes decode in fixed shapes.",
-}
+_IMPLIED_BY = {"host_sync": ("dynamic_shape", "unsupported"), "cpu_fallback": ("dynamic_shape", "unsupported")}
 _SELDOM = 0.25  # the share of steps, or of passes through the model, up to which the host may wait
 
 
@@ -45,18 +44,21 @@ class _Events:
     count: int = 0
     turns: set[int] = field(default_factory=set)
     is_download: bool = False
+    cure: str = ""
 
 
 class Analysis:
     """`source` is the line that makes the batches, as well as it is known."""
 
-    def __init__(self, locator: Locator, source: Place, *, training: bool, graphable: bool) -> None:
+    def __init__(self, locator: Locator, source: Place, *, training: bool, graphable: bool, compiled: bool) -> None:
         self.steps = 0
         self._locator, self._source, self._training, self._graphable = locator, source, training, graphable
         self._recompiles = Recompiles(lazy=bridge.is_lazy(), training=training)
         self._breaks = GraphBreaks(locator, lambda origin, reason: self._record("graph_break", origin, reason))
         self._events: dict[tuple[str, Place], _Events] = {}
-        self._function = _RunningFunction(self._note_wait)
+        self._compiled = compiled
+        self._function = _RunningFunction(self._note_wait, self._before_function)
+        self.values = ValueWatcher(self._observe, locator, self._describe, self._record)
         # A turn is an optimizer step in training, and otherwise a pass through the model: decoding has many a step.
         self._turns = 0
 
@@ -67,6 +69,9 @@ class Analysis:
         self._calls: Counter[int] = Counter()
         self._passes = 1
         self._recompiles.start_step(inputs)
+        self.values.start_step(compares_precision=self._training and self.steps == 1)
+        if largest := values.too_large(values.on_card(inputs.values())):
+            self._record("overflow", Origin(self._source), f"The batch holds {largest:,}, which is past 32 bits.")
         wide = [name for name, tensor in inputs.items() if _is_wide(tensor)]
         self._has_float64 = bool(wide)
         if wide:
@@ -76,7 +81,7 @@ class Analysis:
             stack.enter_context(register_module_forward_hook(self._after_module, with_kwargs=True))
             stack.enter_context(replaced(bridge.hpu(), "synchronize", self._synchronize))
             stack.enter_context(self._function)
-            stack.enter_context(stalls.OperatorWatcher(self._observe))
+            stack.enter_context(self.values)
             yield
         self._recompiles.end_step()
 
@@ -94,14 +99,23 @@ class Analysis:
         if self._graphable:
             self._breaks.after(module, dict(enumerate(args, start=1)) | kwargs)
 
+    def _before_function(self, name: str, args: Any, kwargs: Any) -> None:
+        if name == "backward":
+            self.values.note_loss(args[0], Origin(self._source))
+        elif crash := crashes.find(name, args, kwargs, lazy=bridge.is_lazy(), compiled=self._compiled):
+            self._record("unsupported", self._locator.caller(), crash[0], cure=crash[1])
+
+    def _describe(self, func: Any) -> str:
+        name = self._function.name or func.overloadpacket.__name__
+        return _DESCRIPTIONS.get(name, f"`{name.strip('_')}`")
+
     def _synchronize(self, stock: Callable[[], None]) -> None:
         self._note_wait("`synchronize`")
         stock()
 
     def _observe(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
         arguments, results = stalls.flattened((*args, *kwargs.values())), stalls.flattened([result])
-        name = self._function.name or func.overloadpacket.__name__
-        description = _DESCRIPTIONS.get(name, f"`{name.strip('_')}`")
+        description = self._describe(func)
         if not any(map(_is_on_card, (*arguments, *results))):
             if torch.Tag.nondeterministic_seeded in func.tags:
                 self._breaks.note_host_draw()
@@ -129,19 +143,22 @@ class Analysis:
         message = f"{description}{{}} makes the host wait for the card, which then waits for the host."
         self._record("host_sync", self._locator.caller(), message, is_download)
 
-    def _record(self, kind: str, origin: Origin | None, message: str, is_download: bool = False) -> None:
+    def _record(
+        self, kind: str, origin: Origin | None, message: str, is_download: bool = False, cure: str = ""
+    ) -> None:
         if origin:
-            new = _Events(message.replace("{}", origin.through), is_download=is_download)
+            new = _Events(message.replace("{}", origin.through), is_download=is_download, cure=cure)
             events = self._events.setdefault((kind, origin.place), new)
             events.count += 1
             events.turns.add(self._turns)
 
     def findings(self) -> Iterator[Finding]:
-        yield from self._recompiles.findings(self.steps, self._source)
+        found = list(self._recompiles.findings(self.steps, self._source))
         for (kind, place), events in self._events.items():
-            if self._is_fault(kind, events) and not (kind == "host_sync" and ("dynamic_shape", place) in self._events):
-                cure = next((cure for where, cure in _LIBRARY_CURES.items() if where in events.message), "")
-                yield Finding.at(place, kind, events.message, cure, events.count, self.steps)
+            is_implied = any((worse, place) in self._events for worse in _IMPLIED_BY.get(kind, ()))
+            if self._is_fault(kind, events) and not is_implied:
+                found.append(Finding.at(place, kind, events.message, events.cure, events.count, self.steps))
+        return map(with_best_cure, found)
 
     def _is_fault(self, kind: str, events: _Events) -> bool:
         turns = len(events.turns)
@@ -159,17 +176,19 @@ class Analysis:
 class _RunningFunction(TorchFunctionMode):
     """Knows the name under which the user called the running operator."""
 
-    def __init__(self, note_wait: Callable[[str], None]) -> None:
+    def __init__(self, note_wait: Callable[[str], None], before: Callable[[str, Any, Any], None]) -> None:
         super().__init__()
         self.name = ""
         self.checks_only_on_host = False
-        self._note_wait = note_wait
+        self._note_wait, self._before = note_wait, before
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         # Printing turns dispatch modes off.
         if _is_on_card(args[0] if args else None) and (name == "__repr__" or (name == "__format__" and args[0].dim())):
             self._note_wait(_DESCRIPTIONS[name])
+        if args and _is_on_card(args[0]):
+            self._before(name, args, kwargs)
         self.name = "" if name in ("backward", "grad", "__get__") else name
         # PyTorch reads the classes to check their range. The card has a kernel of its own for this.
         self.checks_only_on_host = name == "one_hot" and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0

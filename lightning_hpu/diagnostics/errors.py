@@ -20,6 +20,10 @@ def finding_for(error: BaseException, place: Place) -> Finding:
     message = f"The run ended with {type(error).__name__}: {str(error)[:_LONGEST_MESSAGE]}"
     if isinstance(error, torch.OutOfMemoryError):
         return Finding.at(place, "memory", message)
+    if "Complex datatype" in str(error):
+        return Finding.at(place, "unsupported", "This makes a complex tensor, and a card has none.")
+    if "cast Long to Int" in str(error):
+        return Finding.at(place, "overflow", message)
     if _NO_CUDA.search(str(error)):
         return Finding.at(place, "cuda", message)
     return Finding.at(place, "cpu_tensor" if is_device_mix(error) else "error", message)

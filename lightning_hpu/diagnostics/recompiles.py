@@ -24,7 +24,7 @@ _AGAIN_AND_AGAIN = 3  # fewer new graphs than this are a warm-up, a last short b
 _BUCKET_GRID, _MOST_BUCKETS = 8, 16
 _PASSES_OF_WARMUP = 4  # a GAN passes through its discriminator three times in a step
 
-_PAD = "Pad to one shape, or to a few multiples of 8: see `StaticLoader` and `LengthBuckets` in `lightning_hpu.data`."
+_PAD = "Pad to one shape, or to a few multiples of 8: see `BucketCollator` and `StaticLoader` in `lightning_hpu.data`."
 _AS_TENSOR = "Pass the number as a tensor on the card, or change it once an epoch."
 _SAME_WORK = "Run the same operators in every step, and choose among their results with `torch.where`."
 
@@ -37,6 +37,7 @@ class Recompiles:
         self._compares_order = lazy and training
         self._inputs: defaultdict[str, dict[Shape, None]] = defaultdict(dict)
         self._layouts: set[int] = set()
+        self._shapes: set[tuple[Any, Shape]] = set()
         self._operators: set[int] = set()
         self._orders: set[int] = set()
         self._last_trace: dict[Hashable, list[tuple[int, Origin]]] = {}
@@ -76,11 +77,14 @@ class Recompiles:
         self._operators.add(operator)
         self._layouts.add(layout)
         self._has_new_operator = True
+        shapes = [tuple(tensor.shape) for tensor in tensors]
+        unseen = [shape for shape in shapes if (func, shape) not in self._shapes]
+        self._shapes.update((func, shape) for shape in shapes)
         if self._is_explained or not origin:
             return
         if is_new_layout:
             self._is_explained = True
-            self._new_shapes[origin, name].append(max((tuple(tensor.shape) for tensor in tensors), key=len))
+            self._new_shapes[origin, name].append(max(unseen or shapes, key=len))
         else:
             self._new_constants[origin, name].append(", ".join(f"{number:.6g}" for number in constants))
 

@@ -20,10 +20,17 @@ EMULATION_CANNOT_TELL = (
 # Worst first: what ends a run, then what costs seconds in a step, then milliseconds, then what is only a trap.
 _USUAL_CURES = {
     "error": "Fix this first: nothing after it was checked.",
+    "unsupported": "Compose it from other operators. Keep complex numbers as pairs of real ones.",
+    "rank_mismatch": "Make the same collective calls, with the same shapes, on every rank. Log a value that only some"
+    " ranks have with `rank_zero_only=True`.",
     "cuda": "Use `self.device` or `device=x.device`, and let the Trainer move the model and the batch.",
     "cpu_tensor": "Create it with `device=self.device`, keep it with `register_buffer`, and keep layers in an"
     " `nn.ModuleList`.",
     "memory": "Use smaller batches with `accumulate_grad_batches`, bf16, gradient checkpointing, or sharding.",
+    "overflow": "A card computes whole numbers in 32 bits. Keep them below 2**31, or work them out on the CPU.",
+    "not_finite": "Keep its input in range, with `clamp` or a small epsilon, or use a stable form such as `logsumexp`.",
+    "precision": "Compute this part in float32: convert its inputs with `.float()` before they lose their digits,"
+    ' within `torch.autocast("hpu", enabled=False)`.',
     "dynamic_shape": "Keep the shape and mask the values: `torch.where`, `masked_fill` or `ignore_index`.",
     "recompilation": "Keep the shape fixed and mask the rest, or round it up to a few multiples of 8.",
     "cpu_fallback": "Use another operator or another dtype. PT_HPU_PLACE_ON_CPU=none makes the bridge raise instead.",
@@ -104,7 +111,7 @@ class Report:
             lines.append(f"{found} in {watched} steps on {card}, in {self.mode} mode.")
             lines.append(f"Peak memory {in_units(self.peak_memory_bytes)}: {', '.join(cards)}.")
         else:
-            lines.append("Nothing was checked: no `lightning.pytorch.Trainer` ran a step.")
+            lines.append("Nothing was checked: no Trainer and no Fabric ran a step.")
         lines += [_paragraph(f"Note: {note}") for note in self.notes]
         if self.steps and self.emulated:
             lines.append(_paragraph(f"Emulation cannot tell: {'; '.join(EMULATION_CANNOT_TELL)}."))

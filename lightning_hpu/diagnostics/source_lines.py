@@ -17,6 +17,8 @@ _INSTALLED = ("site-packages", "dist-packages")
 _LIGHTNING = {"lightning", "pytorch_lightning", "lightning_fabric"}
 _FRAMEWORKS = {*_LIGHTNING, "torch", "lightning_hpu", "lightning_utilities", "habana_frameworks", "builtins"}
 _OUR_CALLBACKS = ("lightning_hpu.pytorch.callbacks.", "lightning_hpu.pytorch_lightning.callbacks.")
+_NAMED_PARTS_OF_TORCH = ("torch.distributions.", "torch.nn.utils.rnn")
+_IN_OPTIMIZER = " in the optimizer's step"
 _OPTIMIZERS = ("torch.optim.", "lightning_hpu._core.optim", "habana_frameworks.torch.hpex.optimizers")
 
 
@@ -38,7 +40,7 @@ class Locator:
     def __init__(self, model: Any = None) -> None:
         self._packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__} - _FRAMEWORKS
         optimizers = getattr(model, "configure_optimizers", None)
-        self._optimizer = optimizers and Origin(definition(optimizers), " in the optimizer's step")
+        self._optimizer = optimizers and Origin(definition(optimizers), _IN_OPTIMIZER)
 
     def caller(self) -> Origin | None:
         """Who is running now. None if it is Lightning's own doing or our callbacks', as in `self.log`."""
@@ -49,11 +51,12 @@ class Locator:
             package = module.partition(".")[0]
             if self._is_users(frame):
                 return Origin(_place(frame.f_code.co_filename, frame.f_lineno), through)
-            if package in _LIGHTNING or module.startswith(_OUR_CALLBACKS):
+            if (package in _LIGHTNING and not module.endswith("fabric.wrappers")) or module.startswith(_OUR_CALLBACKS):
                 return None
             if module.startswith(_OPTIMIZERS):
-                return self._optimizer
-            if not through and package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+                return self._optimizer or ((place := self.here()) and Origin(place, _IN_OPTIMIZER))
+            is_library = package not in _FRAMEWORKS and package not in sys.stdlib_module_names
+            if not through and (is_library or module.startswith(_NAMED_PARTS_OF_TORCH)):
                 through = f" in {module}, line {frame.f_lineno}"
             frame = frame.f_back
         return None
@@ -64,6 +67,10 @@ class Locator:
 
     def here(self) -> Place | None:
         return self.innermost(traceback.walk_stack(sys._getframe()))
+
+    def depth(self) -> int:
+        """How many of the running functions are the user's."""
+        return sum(self._is_users(frame) for frame, _ in traceback.walk_stack(sys._getframe()))
 
     def raiser(self, error: BaseException) -> Place | None:
         if isinstance(error, SyntaxError) and error.filename and error.lineno:

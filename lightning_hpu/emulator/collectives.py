@@ -15,6 +15,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lightning_hpu.emulator import shapes
 from lightning_hpu.emulator.capture import Capture
 from lightning_hpu.emulator.runtime import core
 
@@ -60,6 +61,8 @@ def register() -> None:
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     core.acquire()
     _destroy_groups_at_exit()
+    if shapes.is_active:
+        return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout)
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 
@@ -103,6 +106,11 @@ def _kernel(name: str) -> Callable[..., Any]:
         counters["collective_bytes"] += sum(tensor.nbytes for tensor in outputs)
 
         group = dist.ProcessGroup.unbox(arguments["process_group"])
+        if shapes.is_active:
+            parts = [tree_leaves(value) for value in args[: names.index("process_group")]]
+            reduction = core.reduction(arguments["reduce_op"]) if name in _REDUCTIONS else None
+            shapes.pretend(name, [list(map(core.on_host, part)) for part in parts], group.size(), reduction)
+            return (args[0], _finished(args[0])) if len(op._schema.returns) > 1 else _finished(args[0])
         if name == "barrier":
             host_barrier(group)
             return _finished(args[0])

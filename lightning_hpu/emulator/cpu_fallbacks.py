@@ -1,24 +1,25 @@
-"""Operators that the bridge runs on the CPU, in both modes and for every type.
+"""Reads `operators.ini`. The core has the rules for operators that fall back only with certain arguments."""
 
-From the registrations of HabanaAI/gaudi-pytorch-bridge 1.19.0. Later releases may have kernels for some of them.
-"""
+from configparser import ConfigParser
+from functools import cache
+from pathlib import Path
 
-_NAMES = """
-_cdist_backward _cholesky_solve_helper _cummax_helper _cummin_helper _dirichlet_grad _embedding_bag
-_embedding_bag_dense_backward _embedding_bag_forward_only _embedding_bag_per_sample_weights_backward
-_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors _linalg_det _linalg_eigh
-_linalg_slogdet _linalg_solve_ex _linalg_svd _pdist_backward _sample_dirichlet _segment_reduce_backward
-_standard_gamma _standard_gamma_grad _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
-_upsample_bilinear2d_aa_backward _upsample_nearest_exact2d _upsample_nearest_exact2d_backward
-_upsample_nearest_exact3d _upsample_nearest_exact3d_backward adaptive_max_pool2d adaptive_max_pool2d_backward
-adaptive_max_pool3d adaptive_max_pool3d_backward angle batch_norm_update_stats binomial cauchy_ cholesky_inverse
-col2im digamma digamma_ fractional_max_pool2d fractional_max_pool2d_backward fractional_max_pool3d
-fractional_max_pool3d_backward gcd gcd_ geqrf grid_sampler_2d_backward grid_sampler_3d_backward histc histogram i0 i0_
-igamma igamma_ igammac igammac_ im2col lcm lcm_ linalg_eig linalg_householder_product linalg_inv_ex
-linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp
-linalg_qr linalg_solve_triangular lu_unpack max_unpool2d max_unpool3d mode mvlgamma nanmedian
-nonzero_static ormqr polygamma range renorm renorm_ segment_reduce triangular_solve unfold_backward unique_consecutive
-unique_dim_consecutive upsample_trilinear3d_backward
-"""
+# The card's compiler takes this one apart before it could fall back.
+_ONLY_IN_COMPILED_GRAPHS = "_native_batch_norm_legit"
 
-OPERATORS = _NAMES.split()
+
+@cache
+def _names(section: str, key: str) -> frozenset[str]:
+    table = ConfigParser()
+    table.read(Path(__file__).with_name("operators.ini"))
+    return frozenset(table[section][key].split())
+
+
+def operators(lazy: bool) -> list[str]:
+    """Overloads that run on the CPU with any arguments."""
+    names = _names("on the cpu", "both") | _names("on the cpu", "lazy" if lazy else "eager")
+    return sorted(name for name in names if not name.startswith(_ONLY_IN_COMPILED_GRAPHS))
+
+
+def is_known(name: str) -> bool:
+    return name in _names("known", "names")

@@ -26,7 +26,7 @@ class Poison(Callback):
 
 class Terminate(Callback):
     def on_predict_batch_start(self, trainer, module, batch, index):
-        Path("batches").open("a").write(".")
+        Path(f"batch-{len(module.datamodule.finished)}-{index}").touch()
         if index == 1 and not module.datamodule.finished:
             os.kill(os.getpid(), signal.SIGTERM)
 
@@ -130,7 +130,7 @@ def test_predict_stops_on_sigterm_and_resumes_only_the_same_job():
     with pytest.raises(RecipeError, match="another input"):
         predict("--resume", "--data.predict_file=other.jsonl")
     predict("--resume")
-    assert Path("batches").read_text() == "." * 6
+    assert len(list(Path().glob("batch-*"))) == 6
     assert tiny.predictions("out") == tiny.predictions("whole")
     assert [row["summary"] for row in tiny.predictions("out")] == [row["summary"] for row in tiny.make_data("t5", 12)]
 

@@ -169,7 +169,7 @@ void start(bool lazy, bool int64, int64_t memory_bytes, std::vector<std::string>
   memory_limit = memory_bytes;
   trace.gathering = lazy;
   native_int64 = int64;
-  cpu_fallbacks.expect(on_cpu);
+  cpu_fallbacks.expect(on_cpu, lazy);
   replace_hooks<CardHooks>(at::detail::getHPUHooks());
   replace_hooks<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
   replace_hooks<at::MPSHooksInterface>(at::detail::getMPSHooks());
@@ -211,6 +211,8 @@ c10::Dict<std::string, int64_t> statistics() {
   return values;
 }
 
+void take_launches(const c10::OperatorHandle&, Stack* stack) { stack->push_back(launches.take()); }
+
 TORCH_LIBRARY(hpu_emulator, library) {
   library.def("acquire_card() -> ()");  // implemented in Python
   library.def("acquire", acquire);
@@ -218,6 +220,9 @@ TORCH_LIBRARY(hpu_emulator, library) {
   library.def("register_autocast", register_autocast);
   library.def("statistics", statistics);
   library.def("cpu_fallbacks", [] { return cpu_fallbacks.counts(); });
+  library.def("use_shapes_only", use_shapes_only);
+  library.def("is_unknown(Tensor card) -> bool", [](const at::Tensor& card) { return has_unknown({card}); });
+  library.def("take_launches() -> Any", torch::CppFunction::makeFromBoxedFunction<&take_launches>());
   library.def("under_way", under_way);
   library.def("generator", [] { return generator; });
   library.def("reset_peak", [] { memory.peak = memory.in_use; });

@@ -3,8 +3,10 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "fallbacks.h"
 #include "graphs.h"
 #include "memory.h"
+#include "shapes.h"
 
 namespace emulator {
 
@@ -45,33 +47,6 @@ bool takes_scalars_as_tensors(const c10::FunctionSchema& schema) {
                            "eq",  "ne",  "lt",  "le",  "gt",      "ge",      "xlogy"};
   return names.count(base_name(schema));
 }
-
-// The operators that the bridge runs on the CPU, for want of a kernel.
-class CpuFallbacks {
- public:
-  void expect(const std::vector<std::string>& names) {
-    for (const auto& name : names) counts_["aten::" + name] = 0;
-  }
-
-  bool count(const c10::FunctionSchema& schema) {
-    const auto found = counts_.find(schema.name());
-    if (found == counts_.end()) return false;
-    TORCH_CHECK(!capture, "cpu fallback is not supported during hpu graph capturing, and a card has no kernel for ",
-                schema.name(), ".");
-    found->second++;
-    return true;
-  }
-
-  c10::Dict<std::string, int64_t> counts() const {
-    c10::Dict<std::string, int64_t> used;
-    for (const auto& [name, count] : counts_)
-      if (count) used.insert(name, count);
-    return used;
-  }
-
- private:
-  std::unordered_map<std::string, std::atomic<int64_t>> counts_;
-} cpu_fallbacks;
 
 size_t signature(const c10::FunctionSchema& schema, const Stack& arguments) {
   const bool skip_scalars = takes_scalars_as_tensors(schema);
@@ -150,13 +125,19 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   const auto& schema = op.schema();
   const Stack given = torch::jit::pop(*stack, schema.arguments().size());
   const size_t hashed = signature(schema, given);
-  const bool falls_back = cpu_fallbacks.count(schema);
+  const bool falls_back = cpu_fallbacks.count(schema, given);
 
   Call call(schema);
   Stack arguments;
   for (size_t i = 0; i < given.size(); i++) arguments.push_back(call.lend(given[i], schema.arguments()[i]));
-  Stack results = compute(op, arguments);
-  for (auto& result : call.take_back(results)) stack->push_back(std::move(result));
+  bool is_unknown = shapes_only && has_unknown(given);
+  Stack results = shapes_only ? launches.run(op, hashed, arguments, is_unknown) : compute(op, arguments);
+  for (auto& result : call.take_back(results)) {
+    if (is_unknown) mark_unknown(result);
+    stack->push_back(std::move(result));
+  }
+  for (size_t i = 0; is_unknown && i < given.size(); i++)
+    if (is_written(schema.arguments()[i])) mark_unknown(given[i]);
 
   // Reading a number launches nothing, and a graph keeps the number that it saw at capture.
   if (schema.name() == "aten::_local_scalar_dense" || falls_back) return trace.wait();
@@ -169,7 +150,7 @@ void download(const at::Tensor& to, const at::Tensor& from) {
   staged_uploads.finish();
   trace.wait();
   counters.downloaded_bytes += from.nbytes();
-  to.copy_(on_host(from));
+  if (!(shapes_only && is_large(from))) to.copy_(on_host(from));
 }
 
 void upload(const c10::OperatorHandle& copy, const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
@@ -177,6 +158,7 @@ void upload(const c10::OperatorHandle& copy, const at::Tensor& to, const at::Ten
               "Error when trying to cast Long to Int: in lazy mode a card holds no whole number beyond 2**31.");
   counters.uploaded_bytes += to.nbytes();
   counters.blocking_uploads += !non_blocking;
+  if (shapes_only && is_large(from)) return mark_unknown(to);
   const at::Tensor host = on_host(to);
   if (non_blocking && !capture && from.nbytes() >= StagedUploads::kFromBytes) return staged_uploads.add(host, from);
   staged_uploads.finish();

@@ -29,6 +29,7 @@ struct Block {
   c10::Storage host;
   int64_t bytes;
   c10::intrusive_ptr<c10d::Work> collective;  // one that is under way on any part of the block
+  bool is_unknown = false;                    // see shapes.h
 };
 
 void release(void* context) {

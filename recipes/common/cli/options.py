@@ -13,7 +13,7 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
 from ..arguments import check_numbers
-from ..data.formats import TOO_DEEP
+from ..data.formats import NESTING_LIMIT
 from ..errors import RecipeError
 from . import outputs, usage
 from .checkpoints import read_checkpoint, require_intact
@@ -36,7 +36,7 @@ def _load_value(text: str) -> Any:
     try:
         value = jsonargparse.get_loader("yaml")(text)
     except RecursionError:
-        raise RecipeError(f"An option's value {TOO_DEEP}") from None
+        sys.exit(f"error: an option's value is nested more than {NESTING_LIMIT} levels deep.")  # past the parser
     return text if value is None and text.strip() != "null" else value
 
 

@@ -29,6 +29,7 @@ def test_experts_and_windows_on_a_card_make_the_host_wait_for_nothing(kind, lazy
     ours = copy.deepcopy(reference := architectures.model(kind)).to("hpu")
     experts.use_fixed_shapes(ours)
     architectures.check_generation(reference, ours)
+    architectures.check_packed_loss(reference, ours)
     before = emulator.counts()
     architectures.check_packed_loss(reference, ours)
     assert (emulator.counts() - before).host_syncs == 1  # for the result

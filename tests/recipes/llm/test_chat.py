@@ -140,8 +140,8 @@ def test_an_adapter_is_exported_alone_trained_further_and_generates():
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny"), "first/model")
     assert {name.split(".")[-4] for name, _ in adapted.named_parameters() if "lora_" in name} == {"q_proj", "v_proj"}
     adapter = "--model.model_name_or_path=first/model"
-    tiny.run("predict", adapter, "--data.prompt=w1 w2", "--model.max_new_tokens=8")
-    assert predictions("out") == tiny.records(adapted.merge_and_unload(), tokenizer, ["w1 w2"], 8)
+    tiny.run("predict", adapter, "--data.prompt=w1 w2", "--model.max_new_tokens=8", folder="answers")
+    assert predictions("answers") == tiny.records(adapted.merge_and_unload(), tokenizer, ["w1 w2"], 8)
     tiny.run("fit", *FIT, adapter, "--data.validation_file=chat.jsonl", folder="second")
     assert validate("chat.jsonl") > metrics("second")["val_loss_before"] > metrics("second")["val_loss"]
     assert validate("chat.jsonl", "--model.model_name_or_path=second/model") == pytest.approx(

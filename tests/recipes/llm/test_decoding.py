@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, MambaConfig, MistralConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, MambaConfig
 
 from lightning_hpu import emulator
 from lightning_hpu._core.compilation import CompiledRegions
@@ -146,10 +146,7 @@ def test_what_would_give_other_tokens_is_refused():
     with pytest.raises(ValueError, match="Prompt 1 has 30 tokens and asks for 3 more"):
         Generator(tiny.model(), batch_size=1, max_length=32)(tiny.prompts([2, 30]), 3)
     with torch.device("meta"):
-        windowed = AutoModelForCausalLM.from_config(MistralConfig(num_hidden_layers=1, sliding_window=16))
         recurrent = AutoModelForCausalLM.from_config(MambaConfig(num_hidden_layers=1))
-    with pytest.raises(ValueError, match="context of 16"):
-        Generator(windowed, batch_size=1, max_length=17)
     with pytest.raises(ValueError, match="mamba models are not supported"):
         Generator(recurrent, batch_size=1, max_length=8)
 

@@ -72,7 +72,7 @@ def test_an_interrupted_run_continues_with_what_is_left(monkeypatch):
         tiny.run("predict", *FILE)
     saved = {json.loads(line)[0] for line in Path("out/predictions.partial").read_text().splitlines()}
     assert len(saved) >= 4
-    with pytest.raises(RecipeError, match="had other prompts"):
+    with pytest.raises(RecipeError, match="max_input_tokens null"):
         tiny.run("predict", *FILE, "--resume", "--data.max_input_tokens=3")
 
     tiny.run("predict", *FILE, "--resume", "--data.max_input_tokens=null", "--data.batch_size=3")
@@ -204,6 +204,9 @@ def test_each_preset_runs_with_a_tiny_model(name):
             "--data.train_file=train.jsonl",
             "--data.max_length=16",
         ]
+    else:
+        tiny.write_texts("prompts.jsonl", options.get("data.prompt_column", "prompt"), 2)
+        small += ["--data.predict_file=prompts.jsonl", "--model.fp8_weights=false"]
     tiny.run("fit" if is_fit else "predict", f"--preset={name}", *small)
     assert metrics("out")["preset"] == name
     assert is_fit or PRESETS[name].published.keys() <= metrics("out").keys()

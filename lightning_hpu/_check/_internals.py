@@ -1,0 +1,25 @@
+"""The private names of Lightning, torch and the model libraries that running a script needs."""
+
+import importlib
+from typing import Any
+
+
+def lightning_of(adapter: Any) -> Any:
+    """All that an adapter imports from its copy of Lightning."""
+    return importlib.import_module(f"{adapter.__name__}._lightning")
+
+
+def strategy_of(fabric_module: Any) -> Any:
+    return fabric_module._strategy
+
+
+def start_no_processes(strategy: Any) -> None:
+    """The ranks that there are have been started."""
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        strategy._start_method = "popen"
+        strategy._configure_launcher()
+
+
+def from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """A model of Transformers'."""
+    return model_class._from_config(config, **options)

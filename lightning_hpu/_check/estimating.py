@@ -1,0 +1,160 @@
+"""`estimate`: runs a few steps of a script with shapes only, and counts the last."""
+
+import dataclasses
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partialmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_hpu._check import _internals, without_values
+from lightning_hpu._check.device_repair import DeviceRepair
+from lightning_hpu._check.meter import Meter
+from lightning_hpu._check.script_runner import ScriptRunner, Stop
+from lightning_hpu._check.short_runs import ShortRuns
+from lightning_hpu._core import bridge
+from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu._core.patching import replace
+from lightning_hpu._core.runtime import Runtime
+from lightning_hpu.diagnostics.estimate import Estimate
+from lightning_hpu.pytorch._internals import ends_step, evaluate_without_inference_mode
+from lightning_hpu.pytorch.callbacks.recompilation import named_tensors
+
+_STEPS = 3  # the first makes the optimizer's state, and ZeRO 3 prefetches from the second
+_PLAIN_EAGER = (
+    "The times are those of lazy mode or `torch_compile`. As the script stands it runs in plain eager mode, which"
+    " others have measured as 1.3 to 3 times slower."
+)
+
+
+class Estimating:
+    def __init__(self, runner: ScriptRunner) -> None:
+        self._runner = runner
+
+    def run(self) -> Estimate | str:
+        """The estimate, or why there is none."""
+        runner, self._meter = self._runner, Meter()
+        self._estimate: Estimate | None = None
+        self._notes: dict[str, None] = {}
+        self._optimizers: dict[Any, None] = {}
+        self._steps, self._cards = 0, int(os.environ.pop("LIGHTNING_HPU_EMULATE", "") or 0)
+        repair = DeviceRepair(lambda kind, message: self.replaced(kind, message, ""))
+        repair.replace_cuda_calls()
+        torch.compiler.set_stance("force_eager")
+        replace(Runtime, "apply", self._apply_without_graphs)
+        replace(Runtime, "speed_up", lambda _, __, module: self._meter.repeat_from_memory(module))
+        replace(Tensor, "backward", self._backward)
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
+        modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)
+        error = runner.run(without_values.start, *modes)
+        if isinstance(error, without_values.NeedsValues):
+            return str(error)
+        if error is not None and not isinstance(error, Stop) and self._estimate is None:
+            if isinstance(error, Exception):
+                traceback.print_exception(error)
+            place = runner.locator.raiser(error) or runner.start
+            return f"{place.file}:{place.line}: the script ended with {type(error).__name__}: {str(error)[:600]}"
+        return self._estimate or "No Trainer and no Fabric ran a step."
+
+    def _apply_without_graphs(self, stock: Callable[..., None], runtime: Runtime, *args: Any, **kwargs: Any) -> None:
+        """They would hide the operators."""
+        chosen = runtime.config
+        runtime.config = dataclasses.replace(chosen, use_hpu_graphs=False, torch_compile=False)
+        stock(runtime, *args, **kwargs)
+        runtime.config = chosen
+
+    def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if torch.is_grad_enabled():
+            self._meter.end_forward()
+        stock(*args, **kwargs)
+
+    def start_batch(self, inputs: Any, *, starts_step: bool) -> None:
+        if starts_step:
+            self._meter.take()
+            self._batches = 0
+        self._batches += 1
+        rows = len(inputs) if isinstance(inputs, list) and isinstance(inputs[0], dict) else 1
+        self._batch_size = next((len(tensor) for _, tensor in named_tensors(inputs) if tensor.dim()), rows)
+        self._meter.start_batch()
+
+    def end_step(self, stage: str, strategy: Any, precision: str, model: Any) -> None:
+        """Each step replaces the estimate, and training comes before the other stages."""
+        if stage != "training":
+            self._meter.end_forward()
+        self._steps += stage == "training"
+        switches: GaudiConfig = strategy.gaudi_config
+        zero = getattr(strategy, "config", {}).get("zero_optimization", {}).get("stage", 0)
+        devices = getattr(strategy, "world_size", 1)
+        is_plain_eager = not (bridge.is_lazy() or switches.torch_compile)
+        self._estimate = Estimate(
+            stage=stage,
+            strategy=type(strategy).__name__ + f" at stage {zero}" * bool(zero),
+            devices=devices,
+            precision=precision,
+            mode="lazy" if bridge.is_lazy() else "eager",
+            switches=switches,
+            batch_size=self._batch_size,
+            accumulation=self._batches,
+            work=self._meter.take(),
+            memory=self._meter.memory(self._optimizers, devices if zero == 2 else 1),
+            batch_bytes=self._meter.batch_bytes,
+            is_checkpointed=any(getattr(part, "gradient_checkpointing", False) for part in model.modules()),
+            notes=[*self._notes, *[_PLAIN_EAGER] * is_plain_eager],
+        )
+        if self._steps >= _STEPS or stage == "predict":
+            raise Stop
+
+    # As an `Observer`
+
+    def place(self, devices: int | None, nodes: int) -> tuple[int, int]:
+        if devices is None and not self._cards:
+            self._notes["The script leaves the number of cards open, and one was taken. `--emulate 8` takes eight."] = (
+                None
+            )
+        return devices or self._cards or 1, nodes
+
+    def replaced(self, kind: str, message: str, cure: str) -> None:
+        self._notes[f"{message} See `lightning-hpu check`." if kind else message] = None
+
+    def attach(self, trainer: Any, adapter: Any) -> None:
+        trainer.num_sanity_val_steps, trainer.limit_test_batches, trainer.limit_predict_batches = 0, 1, 1
+        trainer.limit_val_batches = 1 if trainer.limit_val_batches else 0
+        callback = type("Counting", (_Counting, _internals.lightning_of(adapter).Callback), {})(self)
+        trainer.callbacks.insert(0, callback)
+        evaluate_without_inference_mode(trainer)  # which hides operators
+
+    @contextmanager
+    def fabric_step(self, stage: str, module: Any, strategy: Any, inputs: Any) -> Iterator[None]:
+        self.start_batch(inputs, starts_step=True)
+        yield
+        if stage == "training" or not self._steps:
+            self.end_step(stage, strategy, strategy.precision.precision, module)
+
+
+class _Counting:
+    """Goes before `Callback` in the list of bases."""
+
+    def __init__(self, estimating: Estimating) -> None:
+        self._estimating, self._starts_step = estimating, True
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        trainer.limit_val_batches = 0
+
+    def _start(self, trainer: Any, module: Any, batch: Any, *_: Any, **__: Any) -> None:
+        self._estimating.start_batch(batch, starts_step=self._starts_step)
+
+    def _end(self, stage: str, trainer: Any, module: Any, *_: Any, **__: Any) -> None:
+        self._starts_step = stage != "training" or not module.automatic_optimization or ends_step(trainer)
+        if self._starts_step:
+            self._estimating.end_step(stage, trainer.strategy, trainer.precision, module)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _start
+    on_train_batch_end = partialmethod(_end, "training")
+    on_validation_batch_end = partialmethod(_end, "validation")
+    on_test_batch_end = partialmethod(_end, "test")
+    on_predict_batch_end = partialmethod(_end, "predict")

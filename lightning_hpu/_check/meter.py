@@ -1,0 +1,81 @@
+"""Counts the work and the memory of steps, on the emulator with shapes only."""
+
+import gc
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.sharding import shards
+from lightning_hpu.diagnostics import work
+from lightning_hpu.diagnostics.estimate import Memory
+from lightning_hpu.diagnostics.work import Work
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.peak = self.batch_bytes = 0
+        self._work = Work()
+        self._at_start = 0
+
+    def take(self) -> Work:
+        """Since the last call."""
+        from lightning_hpu.emulator import shapes
+
+        done, self._work = self._work + work.count(*shapes.take()), Work()
+        return done
+
+    def start_batch(self) -> None:
+        self._note_peak()
+        self._at_start = bridge.hpu().memory_allocated()
+
+    def end_forward(self) -> None:
+        """What is held now, or was at most in a pass without gradients, grows with the batch."""
+        hpu = bridge.hpu()
+        held = hpu.memory_allocated() if torch.is_grad_enabled() else hpu.max_memory_allocated()
+        self.batch_bytes = held - self._at_start
+
+    def _note_peak(self) -> None:
+        self.peak = max(self.peak, bridge.hpu().max_memory_allocated())
+        bridge.hpu().reset_peak_memory_stats()
+
+    def repeat_from_memory(self, step: nn.Module) -> None:
+        """As `speed_up`. A model's step of decoding runs once for each kind of input, and is then only counted."""
+        torch_internals.route_calls(step, partial(self._repeat, step, {}))
+
+    def _repeat(self, step: nn.Module, known: dict[Any, tuple[Any, Work]], *inputs: Any) -> Any:
+        key = tuple(getattr(value, "shape", value) for value in inputs)
+        if key not in known:
+            earlier, result = self.take(), torch_internals.call_unrouted(step, *inputs)
+            known[key], self._work = (result, self.take()), earlier
+        elif not known[key][1].flops:  # it may count tokens, by which the loop ends
+            return torch_internals.call_unrouted(step, *inputs)
+        self._work += known[key][1]
+        return known[key][0]
+
+    def memory(self, optimizers: Iterable[Any], gradient_shards: int) -> Memory:
+        self._note_peak()
+        modules = [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+        parameters = {p for module in modules for p in torch_internals.own_parameters(module).values() if p is not None}
+        buffers = [buffer for module in modules for buffer in torch_internals.own_buffers(module).values()]
+        weights = _storages([*parameters, *buffers])
+        stepped = [getattr(optimizer, "optimizer", optimizer) for optimizer in optimizers]
+        state = [value for one in stepped for entry in one.state.values() for value in entry.values()]
+        masters = [parameter for one in stepped for group in one.param_groups for parameter in group["params"]]
+        optimizer = sum(size for key, size in _storages([*state, *masters]).items() if key not in weights)
+        trained = sum(_local(p).nbytes for p in parameters if p.requires_grad and _local(p).device.type == "hpu")
+        gradients = trained // gradient_shards if stepped else 0
+        held = sum(weights.values())
+        return Memory(held, gradients, optimizer, max(0, self.peak - held - gradients - optimizer))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return shards.local_part(getattr(tensor, "ds_tensor", tensor))
+
+
+def _storages(values: Iterable[Any]) -> dict[int, int]:
+    tensors = (_local(value) for value in values if isinstance(value, Tensor))
+    return {torch_internals.storage_key(x): x.untyped_storage().nbytes() for x in tensors if x.device.type == "hpu"}

@@ -1,0 +1,73 @@
+"""Compares the collectives of two ranks before each is made, so that a difference is named and nothing hangs."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_hpu._check.script_runner import ScriptRunner, Stop
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed.store import Exchange
+from lightning_hpu._core.distributed.supervision import supervisor
+from lightning_hpu._core.kernels import dispatch
+from lightning_hpu._core.patching import replace
+from lightning_hpu.diagnostics.report import Finding, Report
+from lightning_hpu.diagnostics.source_lines import Place
+
+_FINISHED, _FAILED = "has finished the script", "has failed"
+_NOT_FOR_ALL = ("send", "recv", "monitored_barrier")
+_ASYMMETRIC = ("gather_", "scatter_", "alltoall_", "alltoall_base_", "barrier")
+
+
+class RankComparison:
+    """Once the ranks have parted, `has_parted` is set, and each further call ends the script."""
+
+    def __init__(self, runner: ScriptRunner, report: Report) -> None:
+        self.has_parted = False
+        self._runner, self._report = runner, report
+        self._exchange, self._gather = Exchange("check"), Exchange.gather
+        self._is_on = os.environ.get("WORLD_SIZE") == "2"
+
+    def install(self) -> None:
+        if not self._is_on:
+            return
+        self._library = torch.library.Library("c10d", "IMPL")
+        for op in torch_internals.overloads("c10d::"):
+            if not op.overloadpacket.__name__.startswith(_NOT_FOR_ALL):
+                dispatch.wrap(self._library, op, "HPU", partial(self._collective, op.overloadpacket.__name__))
+        replace(Exchange, "gather", self._between_batches)
+        replace(supervisor, "start", lambda _: None)
+
+    def _collective(self, name: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if 2 in torch_internals.sizes_of_process_groups(args):
+            tensors = [] if name in _ASYMMETRIC else torch_internals.tree_leaves(args[0])
+            shown = [f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}" for x in tensors if isinstance(x, Tensor)]
+            self._meet(f"calls {name.strip('_')}" + f" on {', '.join(dict.fromkeys(shown))}" * bool(shown))
+        return collective(*args, **kwargs)
+
+    def _between_batches(self, stock: Callable[..., Any], *args: Any) -> Any:
+        self._meet("goes on to its next batch")
+        return stock(*args)
+
+    def finish(self, *, has_failed: bool) -> None:
+        if self._is_on and dist.is_initialized() and not self.has_parted:
+            self._compare(_FAILED if has_failed else _FINISHED)
+
+    def _meet(self, action: str) -> None:
+        if not self.has_parted:
+            self._compare(action)
+        if self.has_parted:
+            raise Stop
+
+    def _compare(self, action: str) -> None:
+        both = self._gather(self._exchange, [action, self._runner.locator.depth(), self._runner.here()])
+        actions = [action for action, _, _ in both]
+        self.has_parted = actions[0] != actions[1]
+        if self.has_parted and _FAILED not in actions:
+            place = Place(*max(both, key=lambda rank: rank[1])[2])  # of the rank that is in the user's own code
+            message = f"Rank 0 {actions[0]} while rank 1 {actions[1]}. On cards the job would hang, or mix them up."
+            self._report.add(Finding.at(place, "rank_mismatch", message))

@@ -1,0 +1,170 @@
+"""Whether a step fits a card and how long it would take, for a terminal and for a program."""
+
+import json
+import math
+import textwrap
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu.diagnostics import timing
+from lightning_hpu.diagnostics.report import in_units
+from lightning_hpu.diagnostics.work import Work
+
+DISCLAIMER = "This is an estimate, worked out from shapes and a model of the cards. Nothing was measured on a card."
+_CHECKPOINTED_SHARE = 0.25  # of the activations; a model of many blocks keeps less
+
+
+@dataclass
+class Memory:
+    """Bytes on one card. `activations` is what else the peak holds, temporaries and buffers for transfers included."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations
+
+
+@dataclass
+class Estimate:
+    """Of one optimizer step, or of one batch in another stage, on one of `devices` cards."""
+
+    stage: str
+    strategy: str
+    devices: int
+    precision: str
+    mode: str
+    switches: GaudiConfig
+    batch_size: int
+    accumulation: int
+    work: Work
+    memory: Memory
+    batch_bytes: int  # the part of the activations that grows with the batch
+    is_checkpointed: bool
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.batch_size * self.accumulation * self.devices
+
+    def for_card(self, name: str) -> dict[str, Any]:
+        card, graphs = timing.CARDS[name], self.switches.use_hpu_graphs
+        is_replayed = graphs in (True, "training" if self.stage == "training" else "inference")
+        parts = timing.seconds_by_part(self.work, card, timing.FITS[name], is_replayed=is_replayed)
+        seconds, bound = timing.total(parts), max(parts, key=parts.__getitem__)
+        if bound == "host" and parts["host"] < parts["matrix engine"] + parts["memory"]:
+            bound = max(("matrix engine", "memory", "network"), key=parts.__getitem__)
+        fits = self.memory.total <= card.memory_bytes
+        return {
+            "step_seconds": seconds,
+            "step_seconds_range": [seconds * factor for factor in timing.RANGE],
+            "samples_per_second": self.samples_per_step / seconds if seconds else None,
+            "bound_by": bound,
+            "seconds_by_part": parts,
+            "memory_bytes": self.memory.total,
+            "fits": fits,
+            "to_fit": None if fits else self._to_fit(card.memory_bytes),
+            "advice": self._advice(card, bound),
+        }
+
+    def _to_fit(self, room: int) -> str:
+        """The smallest change, by arithmetic on the parts."""
+        memory, excess = self.memory, self.memory.total - room
+        if (size := math.floor(self.batch_size * (1 - excess / max(1, self.batch_bytes)))) >= 1:
+            size = 1 << (size.bit_length() - 1)
+            steps = math.ceil(self.batch_size * self.accumulation / size)
+            return (
+                f"Use a batch of {size}"
+                + f", with `accumulate_grad_batches={steps}`" * (self.stage == "training")
+                + "."
+            )
+        if self.stage != "training":
+            cards = _power_of_two(self.devices * memory.total / room)
+            return f"Split the model over {cards} cards or more, or hold its weights in 16 bits or FP8."
+        least = self.batch_bytes / self.batch_size * (1 if self.is_checkpointed else _CHECKPOINTED_SHARE)
+        state = memory.total - self.batch_bytes
+        changes = ["a batch of 1"] * (self.batch_size > 1) + ["gradient checkpointing"] * (not self.is_checkpointed)
+        if state + least <= room:
+            return f"Use {' and '.join(changes)}."
+        if least >= room:
+            return "One sample's activations alone are too many. Shorten it."
+        shards_all = "fsdp" in self.strategy.lower() or "stage 3" in self.strategy
+        whole = state * (self.devices if shards_all else 1)
+        keeps_batch = not shards_all and self.batch_bytes < room / 2
+        activations, changes = (self.batch_bytes, []) if keeps_batch else (least, changes)
+        cards = max(self.devices, _power_of_two(whole / (room - activations)))
+        sharding = "" if shards_all else 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. '
+        return f"{sharding}Use {' and '.join([f'{cards} cards', *changes])}."
+
+    def _advice(self, card: timing.Card, bound: str) -> list[str]:
+        switches, work, is_training = self.switches, self.work, self.stage == "training"
+        is_sharded = "DeepSpeed" in self.strategy or "FSDP" in self.strategy
+        advice = []
+        if "stage 3" in self.strategy:
+            advice.append("Use lazy mode (`--lazy`): ZeRO 3 takes neither HPU graphs nor `torch_compile`.")
+        elif bound == "host" and "FSDP" not in self.strategy:
+            advice.append("Use lazy mode (`--lazy`) with `use_hpu_graphs`, or a larger batch.")
+        elif not (switches.use_hpu_graphs or switches.torch_compile):
+            advice.append("Use eager mode with `torch_compile`." if self.mode == "eager" else "Stay in lazy mode.")
+        if is_training and not is_sharded and not switches.use_fused_adam:
+            advice.append("For AdamW and clipping, turn on `use_fused_adam` and `use_fused_clip_norm`.")
+        if work.flops_32 > work.flops / 2:
+            advice.append('Use `precision="bf16-mixed"`.')
+        elif bound == "matrix engine" and card.flops_8 > card.flops_16 and not work.flops_8:
+            advice.append('Try `precision="fp8"`.')
+        if bound == "network" and is_training:
+            advice.append("Use a larger batch, or accumulate more batches in a step.")
+        return advice
+
+    def to_json(self) -> str:
+        run = ("stage", "strategy", "devices", "precision", "mode", "batch_size", "samples_per_step")
+        values = {
+            "estimate": DISCLAIMER,
+            **{name: getattr(self, name) for name in run},
+            "memory": asdict(self.memory),
+            "per_step": self._counts(),
+            "cards": {name: self.for_card(name) for name in timing.CARDS},
+            "notes": self.notes,
+        }
+        return json.dumps(values, indent=2)
+
+    def _counts(self) -> dict[str, int]:
+        work = self.work
+        return {
+            "matrix_flops": round(work.flops),
+            "bytes_moved": round(work.bytes_moved),
+            "operators": round(work.operators),
+            "collectives": round(work.collectives),
+            "collective_bytes": round(work.collective_bytes),
+        }
+
+    def __str__(self) -> str:
+        work, parts = self.work, ", ".join(f"{name} {in_units(size)}" for name, size in asdict(self.memory).items())
+        lines = [
+            f"Estimate for one {self.stage} step: {self.strategy} on {self.devices} card(s), {self.precision},"
+            f" {self.samples_per_step:,} samples in all.",
+            f"Memory per card: {in_units(self.memory.total)} ({parts}).",
+            f"Per step and card: {work.flops / 1e12:,.3g} TFLOP of matrix products, {in_units(work.bytes_moved)} moved,"
+            f" {work.operators:,.0f} operators,"
+            f" {in_units(work.collective_bytes)} in {work.collectives:,.0f} collectives.",
+        ]
+        for name, card in timing.CARDS.items():
+            result = self.for_card(name)
+            low, high = result["step_seconds_range"]
+            fit = "It fits." if result["fits"] else f"It does NOT fit. {result['to_fit']}"
+            lines += ["", f"{card.name} ({in_units(card.memory_bytes)}): {fit}"]
+            likely, bound = result["step_seconds"], result["bound_by"]
+            lines.append(
+                f"  A step takes {low:.3g} to {high:.3g} s, most likely {likely:.3g} s. The {bound} bounds it."
+            )
+            lines += [f"  {advice}" for advice in result["advice"]]
+        lines += ["", *(f"Note: {note}" for note in self.notes), DISCLAIMER]
+        return "\n".join(textwrap.fill(line, 110, subsequent_indent="  ") for line in lines)
+
+
+def _power_of_two(least: float) -> int:
+    return 1 << max(0, math.ceil(math.log2(least)))

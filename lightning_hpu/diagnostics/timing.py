@@ -1,0 +1,55 @@
+"""A roofline, fitted to published measurements. docs/estimates.md has the method and the errors."""
+
+from typing import NamedTuple
+
+from lightning_hpu.diagnostics.work import Work
+
+
+class Card(NamedTuple):
+    """From Intel's data sheets. Rates are per second."""
+
+    name: str
+    memory_bytes: int
+    flops_16: float
+    flops_8: float
+    memory_rate: float
+    link_rate: float
+
+
+class Fit(NamedTuple):
+    matrix_share: float  # of the peak
+    streaming_share: float  # of the memory's rate, in products that wait for it
+    unfused_share: float  # of the other operators' bytes, after the graph compiler has fused them
+    host_seconds: float  # for each operator, unless it is replayed from an HPU graph
+    collective_seconds: float  # for each one
+
+
+CARDS = {
+    "gaudi2": Card("Gaudi 2", int(94.6 * 2**30), 432e12, 865e12, 2.46e12, 37.5e9),
+    "gaudi3": Card("Gaudi 3", 128 * 10**9, 1678e12, 1678e12, 3.7e12, 75e9),
+}
+# `python -m benchmarks.fit_estimates` prints these.
+FITS = {
+    "gaudi2": Fit(0.65, 0.75, 0.5, 3e-5, 3e-5),
+    "gaudi3": Fit(0.3, 0.75, 0.5, 3e-5, 3e-5),
+}
+RANGE = 0.7, 1.7
+
+_FLOAT32_SLOWDOWN = 4  # assumed: no peak is published
+
+
+def seconds_by_part(work: Work, card: Card, fit: Fit, *, is_replayed: bool) -> dict[str, float]:
+    at_peak = (work.flops_32 * _FLOAT32_SLOWDOWN + work.flops_16) / card.flops_16 + work.flops_8 / card.flops_8
+    computed_share = 1 - work.streamed_flops / work.flops if work.flops else 0
+    moved = work.streamed_bytes / fit.streaming_share + work.other_bytes * fit.unfused_share
+    return {
+        "matrix engine": at_peak * computed_share / fit.matrix_share,
+        "memory": moved / card.memory_rate,
+        "network": work.link_bytes / card.link_rate + work.collectives * fit.collective_seconds,
+        "host": 0 if is_replayed else work.operators * fit.host_seconds,
+    }
+
+
+def total(parts: dict[str, float]) -> float:
+    """The host prepares one graph while the card runs another."""
+    return max(parts["matrix engine"] + parts["memory"], parts["host"]) + parts["network"]
