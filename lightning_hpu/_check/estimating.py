@@ -76,10 +76,11 @@ class Estimating:
     def start_batch(self, inputs: Any, *, starts_step: bool) -> None:
         if starts_step:
             self._meter.take()
-            self._batches = 0
+            self._batches = self._images = 0
         self._batches += 1
         rows = len(inputs) if isinstance(inputs, list) and isinstance(inputs[0], dict) else 1
         self._batch_size = next((len(tensor) for _, tensor in named_tensors(inputs) if tensor.dim()), rows)
+        self._images += sum(len(x) for _, x in named_tensors(inputs) if x.dim() == 4 and x.shape[1] == 3)
         self._meter.start_batch()
 
     def end_step(self, stage: str, strategy: Any, precision: str, model: Any) -> None:
@@ -104,6 +105,7 @@ class Estimating:
             memory=self._meter.memory(self._optimizers, devices if zero == 2 else 1),
             batch_bytes=self._meter.batch_bytes,
             is_checkpointed=any(getattr(part, "gradient_checkpointing", False) for part in model.modules()),
+            images=self._images,
             notes=[*self._notes, *[_PLAIN_EAGER] * is_plain_eager],
         )
         if self._steps >= _STEPS or stage == "predict":
@@ -113,8 +115,8 @@ class Estimating:
 
     def place(self, devices: int | None, nodes: int) -> tuple[int, int]:
         if devices is None and not self._cards:
-            self._notes["The script leaves the number of cards open, and one was taken. `--emulate 8` takes eight."] = (
-                None
+            self.replaced(
+                "", "The script leaves the number of cards open. One was taken; `--emulate 8` takes eight.", ""
             )
         return devices or self._cards or 1, nodes
 

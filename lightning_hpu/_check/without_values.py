@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from lightning_hpu import emulator
 from lightning_hpu._check import _internals
@@ -78,7 +79,7 @@ class WithoutValues(torch_internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind is not Tensor and not issubclass(kind, torch.nn.Parameter) for kind in types):
+        if any(issubclass(kind, DTensor) for kind in types):  # it comes back as its local part
             return NotImplemented
         if func.is_view or func.namespace != "aten":
             return func(*args, **kwargs)

@@ -45,6 +45,7 @@ class Estimate:
     memory: Memory
     batch_bytes: int  # the part of the activations that grows with the batch
     is_checkpointed: bool
+    images: int  # that one card's loader delivers for the step
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -61,7 +62,7 @@ class Estimate:
         fits = self.memory.total <= card.memory_bytes
         return {
             "step_seconds": seconds,
-            "step_seconds_range": [seconds * factor for factor in timing.RANGE],
+            "step_seconds_range": timing.likely_range(seconds, self.images),
             "samples_per_second": self.samples_per_step / seconds if seconds else None,
             "bound_by": bound,
             "seconds_by_part": parts,
@@ -118,6 +119,10 @@ class Estimate:
             advice.append('Try `precision="fp8"`.')
         if bound == "network" and is_training:
             advice.append("Use a larger batch, or accumulate more batches in a step.")
+        if self.images:
+            advice.append(
+                f"One loader process prepares about {1 / timing.IMAGE_SECONDS:.0f} images a second. Use several."
+            )
         return advice
 
     def to_json(self) -> str:

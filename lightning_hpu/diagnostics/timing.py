@@ -34,6 +34,7 @@ FITS = {
     "gaudi3": Fit(0.3, 0.75, 0.5, 3e-5, 3e-5),
 }
 RANGE = 0.7, 1.7
+IMAGE_SECONDS = 1.25e-3  # for one loader process to decode and augment an image
 
 _FLOAT32_SLOWDOWN = 4  # assumed: no peak is published
 
@@ -53,3 +54,8 @@ def seconds_by_part(work: Work, card: Card, fit: Fit, *, is_replayed: bool) -> d
 def total(parts: dict[str, float]) -> float:
     """The host prepares one graph while the card runs another."""
     return max(parts["matrix engine"] + parts["memory"], parts["host"]) + parts["network"]
+
+
+def likely_range(seconds: float, images: int) -> list[float]:
+    """A step on images may wait for its loader. In the published runs with one worker, it always does."""
+    return [seconds * RANGE[0], max(seconds * RANGE[1], images * IMAGE_SECONDS)]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hpu.emulator import shapes
+
 _ADAMW = (
     "optimizer_adamw(Tensor[] gradient_vec, Tensor(a!)[] weight_vec, Tensor(b!)[] exp_avg_vec,"
     " Tensor(c!)[] exp_avg_sq_vec, Tensor neg_step_t, float beta1, float beta2, float epsilon, {decay}) -> ()"
@@ -22,7 +24,8 @@ def define(schema: str, kernel: Callable[..., Any]) -> None:
             raise NotImplementedError(f"hpu::{name} has no kernel for the CPU.")
         return kernel(*args, **kwargs)
 
-    name = _operators.define(schema)
+    name = schema.partition("(")[0]  # with the overload
+    _operators.define(schema)
     _operators.impl(name, for_the_card, "CPU")
     _operators.impl(name, kernel, "Meta")
 
@@ -33,6 +36,14 @@ def register(lazy: bool) -> None:
         _ADAMW.format(decay="float weight_decay" if lazy else "Tensor weight_decay, bool has_weight_decay")
     )
     _operators.impl("optimizer_adamw", adamw, "HPU")
+    define("_fused_(Tensor(a!)[] written, Tensor[] read) -> ()", lambda *_: None)
+
+
+def is_only_counted(written: list[Tensor], read: list[Tensor]) -> bool:
+    """With shapes only, a fused kernel counts as the one launch that it is on a card, and nothing is computed."""
+    if shapes.is_active:
+        torch.ops.hpu._fused_(written, read)
+    return shapes.is_active
 
 
 @torch.no_grad()
@@ -48,6 +59,8 @@ def adamw(
     decay: Tensor | float,
     has_decay: bool = True,
 ) -> None:
+    if is_only_counted([*weights, *means, *squares], gradients):
+        return
     for gradient, weight, mean, square in zip(gradients, weights, means, squares, strict=True):
         mean.mul_(beta1).add_(gradient, alpha=1 - beta1)
         square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)

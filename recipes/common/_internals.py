@@ -22,3 +22,12 @@ def config_keys(diffusers_class: Any) -> set[str]:
 def apply_gate(experts: Any, gate_and_up: Any) -> Any:
     """The activation between the two projections of Transformers' experts."""
     return experts._apply_gate(gate_and_up)
+
+
+def attention_of(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def use_attention(config: Any, name: str) -> None:
+    """`set_attn_implementation` inspects the model's source, which is too slow for every step."""
+    config._attn_implementation = name

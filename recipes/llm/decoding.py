@@ -3,6 +3,7 @@
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from ..common.generation import (
     make_search,
     steps_between_checks,
 )
+from . import attention
 from .architecture import attention_mask, context_length, require_supported, takes_positions
 
 # One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
@@ -83,6 +85,7 @@ class Generator:
         self._model, self._device = model, model.device
         self._batch_size, self._seed, self._stop = batch_size, seed, stop
         self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
+        self._shares_keys = self._takes_positions and attention.shares_keys(model)
         self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
         self._cache = KeyValueCache(batch_size, self.settings.num_beams, self._size)
         self._buckets = _buckets(bucket_size, self._size)
@@ -110,7 +113,8 @@ class Generator:
         waiting = deque(map(self._checked, requests))
         while waiting or self._ready or (drain and self._running):
             if self._running:
-                self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
+                with attention.grouped(self._model) if self._shares_keys else nullcontext():
+                    self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
             while (waiting or self._ready) and len(self._running) < self._batch_size:
                 if not self._ready:
                     self._read_ahead(waiting)

@@ -11,6 +11,7 @@ class StopStrings:
     def __init__(self, tokenizer: Any, texts: Sequence[str]) -> None:
         self._tokenizer, self._texts = tokenizer, texts
         self._tail = _NEW_TOKENS + max(len(text.encode()) for text in texts)  # a token has at least one byte
+        self._names_special_token = any(token in text for token in tokenizer.all_special_tokens for text in texts)
 
     def __call__(self, tokens: list[int]) -> int | None:
         """The number of tokens up to the one that completes such a text, if there is one."""
@@ -20,7 +21,7 @@ class StopStrings:
         return count if count <= len(tokens) else None
 
     def _has_one(self, tokens: list[int]) -> bool:
-        written = self._tokenizer.decode(tokens)
+        written = self._tokenizer.decode(tokens, skip_special_tokens=not self._names_special_token)
         return any(text in written for text in self._texts)
 
 

@@ -92,6 +92,7 @@ class Fault(NamedTuple):
     planted: dict
     mended: dict
     options: tuple = ()
+    cure: str = ""
 
 
 def _collate(length):
@@ -114,6 +115,37 @@ def _accuracy(average):
         "model": f'self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=4, average="{average}")',
         "step": "self.accuracy.update(logits, y)  # here",
     }
+
+
+def _counting(deterministic):
+    return {
+        "model": 'self.f1 = torchmetrics.F1Score("multiclass", num_classes=4, average="macro", validate_args=False)',
+        "step": "self.f1.update(logits, y)  # here",
+        "trainer": f"trainer = L.Trainer(deterministic={deterministic}, enable_progress_bar=False)",
+    }
+
+
+def _tokens(multiple):
+    return {
+        "collate": "def collate(rows):  # here\n"
+        f"    length = -(-random.randint(1, 32) // {multiple}) * {multiple}\n"
+        '    inputs = {"input_ids": torch.stack([x[:length] for x, _ in rows])}\n'
+        "    return inputs, torch.tensor([y for _, y in rows])",
+        "logits": 'logits = self.net(x["input_ids"])',
+    }
+
+
+def _recurrent(body):
+    lengths = "lengths = torch.randint(1, 33, (4,))"
+    return {"model": "self.rnn = nn.GRU(8, 4, batch_first=True)", "logits": f"{lengths}\n{body}"}
+
+
+def _on_two_cards(step):
+    return {"step": step, "trainer": "trainer = L.Trainer(devices=2, enable_progress_bar=False)"}
+
+
+def _in_bfloat16(forward):
+    return {"forward": forward, "trainer": 'trainer = L.Trainer(precision="bf16-mixed", enable_progress_bar=False)'}
 
 
 def _decoding(body):
@@ -140,7 +172,9 @@ FAULTS = {
         {"step": "loss = loss ** (1 + batch_idx / 100)  # here"},
         {"step": "loss = loss ** torch.tensor(1 + batch_idx / 100, device=self.device) * (1 + batch_idx)"},
     ),
-    "cycled momentum": Fault("recompilation", "optimizer", _schedule(True), _schedule(False)),
+    "cycled momentum": Fault(
+        "recompilation", "optimizer", _schedule(True), _schedule(False), cure="cycle_momentum=False"
+    ),
     "a loop of changing length": Fault(
         "recompilation",
         "lazy mode",
@@ -257,6 +291,73 @@ FAULTS = {
         "argument gain",
         {"logits": "logits = self.net(x, gain=batch_idx / 10)  # here"},
         {"logits": "logits = self.net(x, gain=torch.tensor(batch_idx / 10, device=self.device))"},
+    ),
+    "a metric that counts with bincount": Fault(
+        "dynamic_shape", "bincount", _counting(False), _counting(True), cure="deterministic=True"
+    ),
+    "a distribution that validates": Fault(
+        "host_sync",
+        "torch.distributions",
+        {"step": "loss = loss + torch.distributions.Normal(logits, 1.0).entropy().sum()  # here"},
+        {"step": "loss = loss + torch.distributions.Normal(logits, 1.0, validate_args=False).entropy().sum()"},
+        cure="validate_args=False",
+    ),
+    "tokens of any length": Fault("recompilation", "input_ids", _tokens(1), _tokens(16), cure="pad_to_multiple_of"),
+    "a packed sequence": Fault(
+        "recompilation",
+        "new shapes",
+        _recurrent(
+            "packed = nn.utils.rnn.pack_padded_sequence(x, lengths.sort(descending=True)[0], True)  # here\n"
+            "logits = self.rnn(packed)[1][0]"
+        ),
+        _recurrent("logits = self.rnn(x)[0].gather(1, (lengths - 1).to(x.device).view(4, 1, 1).expand(4, 1, 4))[:, 0]"),
+        cure="padded batch",
+    ),
+    "an operator that the card lacks": Fault(
+        "cpu_fallback",
+        "det",
+        {"step": "loss = loss + torch.linalg.det(logits.detach())  # here"},
+        {"step": "loss = loss + logits.diagonal().sum()"},
+    ),
+    "a complex tensor": Fault(
+        "unsupported",
+        "omplex",
+        {"forward": "h = torch.view_as_complex(h.view(-1, 32, 4, 2)).abs().repeat(1, 1, 2)  # here"},
+        {"forward": "h = h.view(-1, 32, 4, 2).sum(-1).repeat(1, 1, 2)"},
+    ),
+    "the default compiler": Fault(
+        "unsupported", "inductor", {"model": "self.net = torch.compile(self.net)  # here"}, {}, cure="hpu_backend"
+    ),
+    "one_hot without classes": Fault(
+        "unsupported",
+        "one_hot",
+        {"step": "if batch_idx == 1:\n    F.one_hot(y)  # here"},
+        {"step": "F.one_hot(y, 4)"},
+        cure="num_classes",
+    ),
+    "a hash past 32 bits": Fault(
+        "overflow",
+        "`mul`",
+        {"step": "hashed = (y + 5) * 1_000_000_007  # here"},
+        {"step": "hashed = (y + 5) * 1_000_003"},
+    ),
+    "the logarithm of zero": Fault(
+        "not_finite",
+        "`log`",
+        {"forward": "h = h.log()  # here"},
+        {"forward": "h = h.log1p().masked_fill(h > 0, float('-inf')).exp()"},
+    ),
+    "angles in bfloat16": Fault(
+        "precision",
+        "`sin`",
+        _in_bfloat16("h = (h * 3000).sin()  # here"),
+        _in_bfloat16("h = h.sin()"),
+    ),
+    "a collective on one rank": Fault(
+        "rank_mismatch",
+        "Rank 0 calls",
+        _on_two_cards("if self.global_rank == 0:\n    self.all_gather(loss)  # here"),
+        _on_two_cards("self.all_gather(loss)"),
     ),
     "too much memory": Fault(
         "memory",

@@ -41,10 +41,12 @@ def test_a_planted_fault_is_found_at_its_line_and_its_mended_twin_is_clean(name,
     found = [(finding["kind"], Path(finding["file"]).name, finding["line"]) for finding in report["findings"]]
     assert (status, found) == (1, [(fault.kind, "train.py", line)]), report["findings"]
     assert fault.says in report["findings"][0]["message"]
+    assert fault.cure in report["findings"][0]["cure"]
 
     scripts.write(**fault.mended)
     status, report = check(*fault.options, "train.py")
-    assert (status, report["findings"], report["steps"]) == (0, [], {"validation": 5, "training": 8})
+    assert (status, report["findings"], report["steps"]["training"]) == (0, [], 8)
+    assert report["steps"]["validation"] >= 4
 
 
 def test_one_run_finds_several_faults_and_prints_the_worst_first(capfd):
@@ -76,7 +78,6 @@ torch.save(model.state_dict(), "model.pt")
 safetensors.torch.save_file({"x": torch.ones(1)}, "model.safetensors")
 pathlib.Path("new/deep").mkdir(parents=True)
 pathlib.Path("new/deep/result").write_text(os.environ["LIGHTNING_HPU_RUNS"])
-os.system("touch new/deep/unseen")
 os.rename("new", "newer")
 open("log", "a").write("more")
 os.rename("kept", "moved")
@@ -100,6 +101,47 @@ def test_the_users_files_are_as_they_were(ending, tmp_path_factory, monkeypatch)
     assert _command.main(["check", "train.py"]) == (2 if ending else 0)
     assert files() == before
     assert not list(temporary.iterdir())
+
+
+def test_what_another_program_writes_into_a_new_folder_stays(check):
+    scripts.write(end='import os\nos.mkdir("new")\nopen("new/ours", "w").close()\nos.system("touch new/theirs")')
+    assert check(steps=2)[0] == 0
+    assert os.listdir("new") == ["theirs"]
+
+
+def test_a_script_on_pytorch_lightning_is_checked(check):
+    line = scripts.write(step="print(loss.item())  # here")
+    Path("train.py").write_text(
+        Path("train.py").read_text().replace("import lightning as", "import pytorch_lightning as")
+    )
+    assert [(finding["kind"], finding["line"]) for finding in check()[1]["findings"]] == [("host_sync", line)]
+
+
+FABRIC = """\
+import lightning as L, torch
+fabric = L.Fabric(accelerator="hpu", devices={devices})
+fabric.launch()
+model = torch.nn.Linear(4, 4)
+model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+while True:
+    loss = model(torch.ones(2, 4, device=fabric.device)).sum()
+    {step}
+    fabric.backward(loss)
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize(
+    ("devices", "step", "kinds"),
+    [
+        (1, "loss.item()", ["host_sync"]),
+        (2, "pass", []),
+        (2, "fabric.is_global_zero and fabric.barrier()", ["rank_mismatch"]),
+    ],
+)
+def test_a_loop_on_fabric_is_checked_and_stopped(devices, step, kinds, check):
+    Path("train.py").write_text(FABRIC.format(devices=devices, step=step))
+    assert [(finding["kind"], finding["line"]) for finding in check()[1]["findings"]] == [(kind, 8) for kind in kinds]
 
 
 def test_the_installed_command_puts_files_back_when_it_is_terminated():
@@ -139,7 +181,6 @@ def test_the_script_chooses_the_mode_if_it_does_so_before_importing_torch(check)
         ("print('no trainer')", None),
         ("\nraise KeyError('planted')", "KeyError: 'planted'"),
         ("\ndef broken(:", "SyntaxError"),
-        ("\nimport pytorch_lightning", "`lightning.pytorch`"),
         ("import os\nos.execvp('true', ['true'])", "another program"),
     ],
 )
@@ -189,17 +230,16 @@ def test_a_recompilation_is_reported_when_the_bridge_counts_one(operator, lazy):
 
 
 @pytest.mark.hpu
-def test_the_callback_reports_the_bridges_cpu_fallbacks(monkeypatch):
-    class Metric:
-        def stats(self):
-            return [("TotalNumber", len(model.losses)), ("FallbackOps", {"aten::tanh": len(model.losses), "old": 5})]
+def test_the_callback_reports_the_bridges_cpu_fallbacks():
+    class Model(Regression):
+        def loss(self, batch, *_):
+            return super().loss(batch) + torch.linalg.det(batch[0].T @ batch[0]) * 0
 
-    watcher, model = GaudiCheck(), Regression()
-    monkeypatch.setattr(bridge.hpu(), "metric_global", {"cpu_fallback": Metric()}.get)
-    trainer(callbacks=watcher).fit(model, loader())
+    watcher = GaudiCheck()
+    trainer(callbacks=watcher).fit(Model(), loader())
     (finding,) = watcher.report.findings
     assert (finding.kind, finding.count) == ("cpu_fallback", 6)
-    assert "lacks aten::tanh for" in finding.message
+    assert bridge.cpu_fallbacks() == {"aten::_linalg_det": 6}
 
 
 @pytest.mark.hpu

@@ -1,9 +1,7 @@
 """Starts DeepSpeed with its HPU back end, and prepares a model for its engine."""
 
 import importlib.util
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,11 +9,10 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
-from lightning_hpu._core.sharding.shards import is_zero_partitioned, whole
+from lightning_hpu._core.sharding.shards import is_zero_partitioned
 
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 
@@ -31,29 +28,6 @@ def import_for_hpu() -> None:
             f"DeepSpeed has chosen the {device} device, not the HPU. Unset DS_ACCELERATOR and, if you emulate, start"
             " that before anything imports deepspeed: `lightning-hpu run --emulate` does."
         )
-
-
-@contextmanager
-def transformers_aware(config: Any) -> Iterator[None]:
-    """`from_pretrained` fills partitioned parameters only while such an object is alive."""
-    if "transformers" not in sys.modules:
-        yield
-        return
-    from transformers.integrations.deepspeed import HfDeepSpeedConfig
-
-    notice = HfDeepSpeedConfig(config)
-    try:
-        with _ComparingWhole():
-            yield
-    finally:
-        del notice
-
-
-class _ComparingWhole(TorchFunctionMode):
-    """Transformers ties a head to the embedding if the two are equal, and all partitioned weights are empty."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*(map(whole, args) if func is torch.equal else args), **(kwargs or {}))
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:

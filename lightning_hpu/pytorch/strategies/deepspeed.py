@@ -17,6 +17,7 @@ from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspee
 from lightning_hpu._core.sharding.deepspeed_edits import Edits
 from lightning_hpu._core.sharding.deepspeed_gradients import WholeGradients
 from lightning_hpu._core.sharding.deepspeed_guard import PartitionGuard
+from lightning_hpu._core.sharding.deepspeed_transformers import transformers_aware
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
@@ -148,7 +149,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
     @contextmanager
     @override
     def model_sharded_context(self) -> Iterator[None]:
-        transformers = deepspeed_setup.transformers_aware(self.config) if self.zero_stage_3 else nullcontext()
+        transformers = transformers_aware(self.config) if self.zero_stage_3 else nullcontext()
         with super().model_sharded_context(), transformers:
             yield
 

@@ -4,6 +4,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_hpu.emulator import custom_operators
+
 from ..core import mark_step
 
 __all__ = ["FusedClipNorm", "FusedRMSNorm"]
@@ -23,6 +25,8 @@ class FusedClipNorm:
             return torch.tensor(0.0)
         if any(grad.dtype != self.max_norm_t.dtype for grad in grads):
             raise RuntimeError("FusedClipNorm needs all gradients in the type of the first parameter.")
+        if custom_operators.is_only_counted(grads, grads):
+            return self.max_norm_t
         norm: Tensor = torch.stack([grad.norm() for grad in grads]).norm().reshape(1)
         scale = (self.max_norm_t / (norm + 1e-6)).clamp(max=1).squeeze()
         for grad in grads:

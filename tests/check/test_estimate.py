@@ -1,0 +1,119 @@
+import json
+import resource
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from lightning_hpu import _command
+from tests.check import scripts
+from tests.processes import finish, fork_ranks, start
+
+MLP = """\
+import sys, lightning as L, torch
+from torch import nn
+
+class Model(L.LightningModule):
+    def configure_model(self):
+        self.net = nn.Sequential(*(nn.Sequential(nn.Linear({width}, {width}, bias=False), nn.GELU()) for _ in range(8)))
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+    def on_train_end(self):
+        self.peak = torch.hpu.max_memory_allocated()
+
+model = Model()
+options = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, max_steps=3)
+trainer = L.Trainer(accelerator="hpu", strategy="{strategy}", devices={devices}, **options)
+trainer.fit(model, iter([torch.empty({batch}, {width}).fill_(1)] * 3))
+"""
+
+
+@pytest.fixture
+def estimate(capfd):
+    def run(width=256, batch=512, strategy="hpu_single", devices=1):
+        Path("train.py").write_text(MLP.format(width=width, batch=batch, strategy=strategy, devices=devices))
+        assert _command.main(["estimate", "--json", "train.py"]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return run
+
+
+def test_the_counts_are_those_of_arithmetic(estimate):
+    result, weights = estimate(strategy="hpu_fast_ddp", devices=8), 8 * 256 * 256
+    # The first layer's input needs no gradient.
+    assert result["per_step"]["matrix_flops"] == 2 * 512 * (3 * weights - 256 * 256)
+    assert result["per_step"]["collective_bytes"] == pytest.approx(4 * weights, rel=0.001)
+    memory = result["memory"]
+    assert (memory["weights"], memory["gradients"], memory["optimizer"]) == (4 * weights, 4 * weights, 8 * weights)
+    assert "estimate" in result["estimate"]
+    for card in result["cards"].values():
+        low, high = card["step_seconds_range"]
+        assert (low < card["step_seconds"] < high, card["fits"], card["bound_by"]) == (True, True, "host")
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    ["hpu_single", "hpu_fast_ddp", "hpu_fsdp"]
+    + [
+        pytest.param(name, marks=pytest.mark.slow) for name in ("hpu_ddp", *(f"hpu_deepspeed_stage_{n}" for n in "123"))
+    ],
+)
+def test_memory_is_within_a_tenth_of_the_emulators_peak(strategy, estimate):
+    devices = 1 if strategy == "hpu_single" else 2
+    estimated = estimate(strategy=strategy, devices=devices)["cards"]["gaudi2"]["memory_bytes"]
+    measured = fork_ranks(lambda: runpy.run_path("train.py")["model"].peak, ranks=devices)[0]
+    assert estimated == pytest.approx(measured, rel=0.1)
+
+
+def test_the_change_that_is_named_makes_a_script_fit(estimate):
+    card = estimate(width=4096, batch=1 << 19)["cards"]["gaudi2"]
+    assert (card["fits"], card["to_fit"]) == (False, "Use a batch of 262144, with `accumulate_grad_batches=2`.")
+    assert estimate(width=4096, batch=1 << 18)["cards"]["gaudi2"]["fits"]
+    card = estimate(width=40_000, batch=8)["cards"]["gaudi2"]
+    assert card["to_fit"] == 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. Use 4 cards.'
+    assert estimate(width=40_000, batch=8, strategy="hpu_fsdp", devices=4)["cards"]["gaudi2"]["fits"]
+
+
+@pytest.mark.parametrize(
+    "step", ["if loss > 1:  # here\n    loss = loss / 2", "loss = logits[logits > 0].sum()  # here"]
+)
+def test_a_script_that_steers_by_values_is_told_its_line(step, capfd):
+    line = scripts.write(step=step)
+    assert _command.main(["estimate", "train.py"]) == 2
+    assert f"train.py:{line}: `" in capfd.readouterr().err
+
+
+BERT_LARGE = """\
+import lightning as L, torch, transformers as T
+
+class Model(L.LightningModule):
+    def configure_model(self):
+        sizes = dict(hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096)
+        self.model = T.BertForMaskedLM(T.BertConfig(**sizes))
+
+    def training_step(self, tokens):
+        return self.model(tokens, labels=tokens).loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+L.Trainer(precision="bf16-mixed").fit(Model(), iter(torch.randint(30000, (3, 64, 512))))
+"""
+
+
+@pytest.mark.slow
+def test_bert_large_takes_little_of_the_hosts_memory():
+    def run():
+        output = finish(start(sys.executable, "-m", "lightning_hpu_command", "estimate", "train.py"))
+        return output, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+    Path("train.py").write_text(BERT_LARGE)
+    ((output, kilobytes),) = fork_ranks(run, ranks=1)
+    assert "Gaudi 3 (128 GB): It fits." in output
+    assert kilobytes < 4_000_000
