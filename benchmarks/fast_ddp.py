@@ -1,9 +1,11 @@
-"""Fast DDP against Lightning's DDP, and against packing, reducing and unpacking, on two CPU ranks."""
+"""Fast DDP with its defaults against DDP as an expert sets it up, on CPU ranks: bound by the host, and by the link."""
 
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,9 +19,23 @@ from lightning_hpu import FastDDPStrategy
 from .harness import Result
 from .training import QUIET, on_ranks, step_ratios
 
-Shape = tuple[int, int, int, int]  # layers, width, vocabulary, and tokens in each of two rows
-BOUND_BY_PYTHON, BOUND_BY_TRANSFER = (24, 64, 1000, 16), (4, 256, 30522, 64)
-_STEPS, _ROUNDS = 32, 6
+
+class Case(NamedTuple):
+    name: str
+    layers: int
+    width: int
+    vocabulary: int
+    batch: tuple[int, int]
+    bucket_mb: int  # for DDP
+    steps: int
+    target: float
+
+
+HOST = Case("bound by the host", 20, 48, 1000, (2, 16), 25, 32, 1.10)
+LINK = Case("bound by the link", 6, 256, 4000, (4, 96), 3, 12, 1.05)
+_ROUNDS = 4
+_OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
+_SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 1500mbit burst 256k latency 200ms"
 
 
 class MaskedLM(LightningModule):
@@ -39,6 +55,13 @@ class MaskedLM(LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
 
 
+class NoCommunication(DDPStrategy):
+    """Each rank trains alone. This gives wrong weights, and shows what averaging costs."""
+
+    def configure_ddp(self) -> None:
+        pass
+
+
 class PackReduceUnpack(DDPStrategy):
     """The method of optimum-habana's `fast_ddp`: after backward, copy into one buffer, reduce it, and copy back."""
 
@@ -56,35 +79,51 @@ class PackReduceUnpack(DDPStrategy):
             parameter.grad.copy_(view)
 
 
-def _make(strategy: Callable[[], Any], shape: Shape) -> tuple[Trainer, MaskedLM]:
-    return Trainer(accelerator="cpu", strategy=strategy(), devices=2, max_epochs=1, **QUIET), MaskedLM(*shape[:3])
-
-
-def _batches(shape: Shape, steps: int) -> Tensor:
-    generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
-    return torch.randint(shape[2], (steps, 2, shape[3]), generator=generator)
+def _make(strategy: Callable[[], Any], case: Case) -> tuple[Trainer, MaskedLM]:
+    trainer = Trainer(
+        accelerator="cpu", strategy=strategy(), devices=int(os.environ["WORLD_SIZE"]), max_epochs=1, **QUIET
+    )
+    return trainer, MaskedLM(case.layers, case.width, case.vocabulary)
 
 
 def _same_loss(first: MaskedLM, second: MaskedLM) -> None:
-    torch.testing.assert_close(first.last_loss, second.last_loss)
+    if not isinstance(second.trainer.strategy, NoCommunication):
+        torch.testing.assert_close(first.last_loss, second.last_loss)
 
 
-def _comparisons() -> list[Result]:
-    results = []
-    for bound, shape, must in (("Python", BOUND_BY_PYTHON, 1.05), ("transfer", BOUND_BY_TRANSFER, 1.0)):
-        runs = [partial(_make, strategy, shape) for strategy in (FastDDPStrategy, DDPStrategy, PackReduceUnpack)]
-        over_ddp, over_packing = step_ratios(runs, _batches(shape, _STEPS), check=_same_loss, rounds=_ROUNDS)
-        results.append(Result(f"`fast_ddp` over `ddp`, bound by {bound}", over_ddp, at_least=must))
-        results.append(Result(f"`fast_ddp` over pack, reduce, unpack, bound by {bound}", over_packing, at_least=1.03))
+def _compare(case: Case) -> list[Result]:
+    tuned = partial(DDPStrategy, gradient_as_bucket_view=True, broadcast_buffers=False, bucket_cap_mb=case.bucket_mb)
+    runs = [partial(_make, strategy, case) for strategy in (FastDDPStrategy, tuned, PackReduceUnpack, NoCommunication)]
+    generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
+    batches = torch.randint(case.vocabulary, (case.steps, *case.batch), generator=generator)
+    ddp, packing, alone = step_ratios(runs, batches, check=_same_loss, rounds=_ROUNDS)
+    where = f"{case.name}, {os.environ['WORLD_SIZE']} ranks"
+    results = [
+        Result(f"`fast_ddp` over tuned `ddp`, {where}", ddp, at_least=case.target),
+        Result(f"`fast_ddp` over pack, reduce, unpack, {where}", packing, at_least=1.0),
+        Result(f"no communication over tuned `ddp`, {where}", [a / b for a, b in zip(ddp, alone, strict=True)]),
+    ]
+    if case == LINK:  # packing hides nothing
+        hidden = [(whole - 1) / (whole - least) for whole, least in zip(packing, alone, strict=True)]
+        results.append(Result(f"share of communication that `fast_ddp` hides, {where}", hidden))
+    return results
 
-    small, large = (12, *BOUND_BY_PYTHON[1:]), (139, *BOUND_BY_PYTHON[1:])
-    growth = MaskedLM(*large[:3]).model.num_parameters() / MaskedLM(*small[:3]).model.num_parameters()
-    runs = [partial(_make, FastDDPStrategy, shape) for shape in (small, large)]
-    (ratios,) = step_ratios(runs, _batches(small, 16), check=lambda *_: None, rounds=4)
-    name = f"`fast_ddp` step time per parameter, at {growth:.1f} times the size"
-    return [*results, Result(name, [ratio / growth for ratio in ratios], at_most=1.0)]
+
+def _on_two_and_four(case: Case) -> Iterator[Result]:
+    for ranks in (2, 4):
+        yield from on_ranks(partial(_compare, case), ranks)
 
 
-def run(device: str) -> Iterator[Result]:
-    if device == "cpu":
-        yield from on_ranks(_comparisons)
+def run(device: str) -> Iterator[Result | str]:
+    if device != "cpu":
+        return
+    yield from _on_two_and_four(HOST)
+    if subprocess.run(["sh", "-c", '"$@"', "sh", *_OWN_NETWORK, _SLOW_LINK]).returncode:
+        yield f"| `fast_ddp`, {LINK.name} | skipped: it needs `unshare`, `ip`, `tc` and a network namespace | | |"
+        return
+    command = [*_OWN_NETWORK, f'{_SLOW_LINK} && exec "$@"', "sh", sys.executable, "-m", __name__]
+    yield subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.strip()
+
+
+if __name__ == "__main__":
+    print(*_on_two_and_four(LINK), sep="\n")

@@ -64,7 +64,8 @@ def fitted(known: Sequence[Case], card: str) -> timing.Fit:
     chosen = [case for case in known if case[0].card == card and not _images(case[0])]
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        return np.log([_seconds(case, timing.Fit(*np.exp(logs))) / case[0].seconds for case in chosen])
+        ratios = [_seconds(case, timing.Fit(*np.exp(logs))) / case[0].seconds for case in chosen]
+        return np.concatenate([np.log(ratios), 0.1 * (logs - np.log(_START))])  # holds what no row decides
 
     bounds = np.log(_MOST) - 7, np.log(_MOST)
     return timing.Fit(*np.exp(least_squares(errors, np.log(_START), bounds=bounds, loss="cauchy", f_scale=0.15).x))

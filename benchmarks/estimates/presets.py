@@ -78,7 +78,7 @@ def table_row(name: str, result: Estimate) -> str:
     key = next(iter(preset.published), "tokens_per_second_per_device" if new_tokens else "seconds_per_image")
     (unit, convert), published = units[key], preset.published.get(key, {}).get("gaudi2")
     ends = " to ".join(map(_rounded, sorted(map(convert, card["step_seconds_range"]))))
-    memory, likely = f"{card['memory_bytes'] / 1e9:.0f}", _rounded(convert(card["step_seconds"]))
+    memory, likely = f"{card['memory_bytes'] / 2**30:.0f}", _rounded(convert(card["step_seconds"]))
     cells = f"`{name}`", str(result.devices), memory, unit, likely, ends, f"{published:,g}" if published else ""
     return f"| {' | '.join(cells)} |"
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers as T
+from diffusers.models.attention_processor import AttnProcessor
 from lightning.pytorch import LightningModule, Trainer
 from peft import LoraConfig, get_peft_model
 
@@ -118,6 +119,7 @@ class _Pass(LightningModule):
         row = self.row
         if row.task == "generate/image":
             self.pipeline = architectures.pipeline(row.model).to("hpu", torch.bfloat16)
+            self.pipeline.unet.set_attn_processor(AttnProcessor())  # these runs did not fuse attention
             return
         config = copy.deepcopy(architectures.CONFIGS[row.model])
         if config.model_type == "llama":

@@ -1,5 +1,6 @@
 """`check`: runs a script for some steps, on one rank or on two, and reports what it finds."""
 
+import importlib
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -102,7 +103,8 @@ class Checking:
         for name in _EVALUATION_LIMITS:
             limit = getattr(trainer, name)
             setattr(trainer, name, min(limit, self._steps) if isinstance(limit, int) or not limit else self._steps)
-        check = type("StoppingCheck", (_Stopping, adapter.callbacks.GaudiCheck), {})(self._steps)
+        callbacks = importlib.import_module(f"{adapter.__name__}.callbacks")
+        check = type("StoppingCheck", (_Stopping, callbacks.GaudiCheck), {})(self._steps)
         check.report = self._report
         trainer.callbacks.insert(0, check)
 

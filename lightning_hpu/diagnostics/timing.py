@@ -26,14 +26,14 @@ class Fit(NamedTuple):
 
 CARDS = {
     "gaudi2": Card("Gaudi 2", int(94.6 * 2**30), 432e12, 865e12, 2.46e12, 37.5e9),
-    "gaudi3": Card("Gaudi 3", 128 * 10**9, 1678e12, 1678e12, 3.7e12, 75e9),
+    "gaudi3": Card("Gaudi 3", 128 * 2**30, 1678e12, 1678e12, 3.7e12, 75e9),
 }
-# `python -m benchmarks.fit_estimates` prints these.
+# `python -m benchmarks.estimates.fit` prints these.
 FITS = {
-    "gaudi2": Fit(0.65, 0.75, 0.5, 3e-5, 3e-5),
-    "gaudi3": Fit(0.3, 0.75, 0.5, 3e-5, 3e-5),
+    "gaudi2": Fit(0.858, 0.784, 0.592, 3.74e-5, 9.22e-5),
+    "gaudi3": Fit(0.622, 0.731, 1, 3.75e-5, 4.51e-5),
 }
-RANGE = 0.7, 1.7
+RANGE = 0.6, 1.8
 IMAGE_SECONDS = 1.25e-3  # for one loader process to decode and augment an image
 
 _FLOAT32_SLOWDOWN = 4  # assumed: no peak is published
@@ -41,7 +41,7 @@ _FLOAT32_SLOWDOWN = 4  # assumed: no peak is published
 
 def seconds_by_part(work: Work, card: Card, fit: Fit, *, is_replayed: bool) -> dict[str, float]:
     at_peak = (work.flops_32 * _FLOAT32_SLOWDOWN + work.flops_16) / card.flops_16 + work.flops_8 / card.flops_8
-    computed_share = 1 - work.streamed_flops / work.flops if work.flops else 0
+    computed_share = max(0, 1 - work.streamed_flops / work.flops) if work.flops else 0
     moved = work.streamed_bytes / fit.streaming_share + work.other_bytes * fit.unfused_share
     return {
         "matrix engine": at_peak * computed_share / fit.matrix_share,

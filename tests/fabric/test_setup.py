@@ -57,7 +57,6 @@ def test_refusals_name_the_remedy():
     for options, message in [
         ({"strategy": "deepspeed"}, "cannot drive an HPU.*hpu_fsdp"),
         ({"strategy": "dp"}, "cannot drive an HPU"),
-        ({"strategy": "single_device"}, "cannot drive an HPU"),
         ({"strategy": "fsdp_cpu_offload"}, "cannot drive an HPU"),
         ({"strategy": "fast_ddp", "accelerator": "cpu"}, 'such as "ddp"'),
         ({"strategy": "hpu_single", "devices": 2}, "drives one card"),

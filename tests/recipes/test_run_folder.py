@@ -141,7 +141,7 @@ def test_predict_stops_on_sigterm_and_resumes_only_the_same_job():
         ("--data.batch_size=1000000000000", "at most 65,536"),
         ("--trainer.accumulate_grad_batches=0", "at least 1"),
         ("--model.learning_rate=.nan", "finite"),
-        (f"--model.generation={'[' * 5000}", "nested more than"),
+        pytest.param(f"--model.generation={'{a: ' * 5000}1{'}' * 5000}", "nested more than", id="nesting"),
         ("--data.batchsize=1", "Did you mean `--data.batch_size`"),
         ("--learning_rate=1", "Did you mean `--model.learning_rate`"),
         ("--model.model_name_or_path=./none", "no such folder"),

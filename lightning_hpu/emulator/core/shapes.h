@@ -85,7 +85,11 @@ class Launches {
     for (auto& launch : launches_)
       if (const int64_t calls = std::exchange(launch.calls, 0)) {
         const auto& schema = launch.op.schema();
-        const auto tuple = [](const Stack& values) { return c10::ivalue::Tuple::create(values); };
+        const auto tuple = [](Stack values) {
+          for (auto& value : values)
+            if (value.isTensor() && !value.toTensor().defined()) value = {};
+          return c10::ivalue::Tuple::create(std::move(values));
+        };
         const auto arguments = tuple(launch.arguments), results = tuple(launch.results);
         taken.push_back(tuple({schema.name(), schema.overload_name(), arguments, results, calls}));
       }
