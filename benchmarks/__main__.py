@@ -2,18 +2,14 @@
 
 import argparse
 import importlib
-import pkgutil
 import subprocess
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
 _HERE = Path(__file__).parent
-NAMES = [
-    module.name
-    for module in pkgutil.iter_modules([str(_HERE)])
-    if "\ndef run(" in (_HERE / f"{module.name}.py").read_text(encoding="utf-8")
-]
+NAMES = [path.stem for path in sorted(_HERE.glob("*.py")) if "\ndef run(" in path.read_text(encoding="utf-8")]
+NAMES.sort(key="counts".__eq__)  # its own table comes last
 
 
 def main() -> int:

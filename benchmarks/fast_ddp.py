@@ -33,7 +33,7 @@ class Case(NamedTuple):
 
 HOST = Case("bound by the host", 20, 48, 1000, (2, 16), 25, 32, 1.10)
 LINK = Case("bound by the link", 6, 256, 4000, (4, 96), 3, 12, 1.05)
-_ROUNDS = 4
+_ROUNDS = 3
 _OWN_NETWORK = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 _SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 1500mbit burst 256k latency 200ms"
 
@@ -79,10 +79,8 @@ class PackReduceUnpack(DDPStrategy):
             parameter.grad.copy_(view)
 
 
-def _make(strategy: Callable[[], Any], case: Case) -> tuple[Trainer, MaskedLM]:
-    trainer = Trainer(
-        accelerator="cpu", strategy=strategy(), devices=int(os.environ["WORLD_SIZE"]), max_epochs=1, **QUIET
-    )
+def _make(strategy: Callable[[], Any], case: Case, ranks: int) -> tuple[Trainer, MaskedLM]:
+    trainer = Trainer(accelerator="cpu", strategy=strategy(), devices=ranks, max_epochs=1, **QUIET)
     return trainer, MaskedLM(case.layers, case.width, case.vocabulary)
 
 
@@ -91,13 +89,16 @@ def _same_loss(first: MaskedLM, second: MaskedLM) -> None:
         torch.testing.assert_close(first.last_loss, second.last_loss)
 
 
-def _compare(case: Case) -> list[Result]:
+def _compare(case: Case, ranks: int) -> list[Result]:
     tuned = partial(DDPStrategy, gradient_as_bucket_view=True, broadcast_buffers=False, bucket_cap_mb=case.bucket_mb)
-    runs = [partial(_make, strategy, case) for strategy in (FastDDPStrategy, tuned, PackReduceUnpack, NoCommunication)]
+    runs = [
+        partial(_make, strategy, case, ranks)
+        for strategy in (FastDDPStrategy, tuned, PackReduceUnpack, NoCommunication)
+    ]
     generator = torch.Generator().manual_seed(int(os.environ["RANK"]))
     batches = torch.randint(case.vocabulary, (case.steps, *case.batch), generator=generator)
     ddp, packing, alone = step_ratios(runs, batches, check=_same_loss, rounds=_ROUNDS)
-    where = f"{case.name}, {os.environ['WORLD_SIZE']} ranks"
+    where = f"{case.name}, {ranks} ranks"
     results = [
         Result(f"`fast_ddp` over tuned `ddp`, {where}", ddp, at_least=case.target),
         Result(f"`fast_ddp` over pack, reduce, unpack, {where}", packing, at_least=1.0),
@@ -111,7 +112,7 @@ def _compare(case: Case) -> list[Result]:
 
 def _on_two_and_four(case: Case) -> Iterator[Result]:
     for ranks in (2, 4):
-        yield from on_ranks(partial(_compare, case), ranks)
+        yield from on_ranks(partial(_compare, case, ranks), ranks)
 
 
 def run(device: str) -> Iterator[Result | str]:

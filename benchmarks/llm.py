@@ -1,11 +1,12 @@
 """The llm recipe's generation against Transformers' `generate`: one prompt's latency, and throughput on many."""
 
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, BloomConfig
+from transformers import AutoModelForCausalLM, BloomConfig, ContinuousBatchingConfig, GenerationConfig
 
 from lightning_hpu._core import bridge
 from lightning_hpu._core.compilation import CompiledRegions
@@ -36,6 +37,8 @@ def run(device: str) -> Iterator[Result]:
     many = [Request(at, draw.choices(range(1000, 20000), k=lengths[at]), budgets[at]) for at in range(count)]
     name = f"llm: {count} prompts and outputs of mixed lengths, batch {batch_size}, speed over `generate`"
     yield Result(name, _compare(model, many, batch_size, device, rounds=2), at_least=1.5)
+    name = name.replace("`generate`", "continuous batching, as in `generate_batch`")
+    yield Result(name, _compare(model, many, batch_size, device, rounds=2, is_continuous=True), at_least=1.0)
 
 
 def _model(name: str, device: str) -> Any:
@@ -47,12 +50,16 @@ def _model(name: str, device: str) -> Any:
     return model.eval()
 
 
-def _compare(model: Any, requests: list[Request], batch_size: int, device: str, rounds: int) -> list[float]:
+def _compare(
+    model: Any, requests: list[Request], batch_size: int, device: str, rounds: int, *, is_continuous: bool = False
+) -> list[float]:
     max_length = max(len(one.prompt) + one.max_new_tokens for one in requests)
     options = {"bucket_size": 8} if device == "cpu" else {"speed_up": _speed_up(device)}
     generator = Generator(model, batch_size=batch_size, max_length=max_length, **options)
     # With a static cache, Transformers compiles its step on an accelerator. On the CPU that cache is the slower one.
     cache = {} if device == "cpu" else {"cache_implementation": "static"}
+
+    peer = copy.deepcopy(model) if is_continuous else model  # that changes its attention
 
     @torch.inference_mode()
     def ours() -> Tokens:
@@ -60,6 +67,8 @@ def _compare(model: Any, requests: list[Request], batch_size: int, device: str, 
 
     @torch.inference_mode()
     def theirs() -> Tokens:
+        if is_continuous:
+            return _generate_continuously(peer, requests)
         batches = (requests[start : start + batch_size] for start in range(0, len(requests), batch_size))
         return [tokens for batch in batches for tokens in _generate(model, batch, **cache)]
 
@@ -76,6 +85,16 @@ def _generate(model: Any, batch: list[Request], **options: Any) -> Tokens:
     options |= {"max_new_tokens": max(one.max_new_tokens for one in batch), "pad_token_id": 0}
     rows = model.generate(input_ids, attention_mask=(input_ids > 0).long(), **options)[:, width:].tolist()
     return [row[: one.max_new_tokens] for row, one in zip(rows, batch, strict=True)]
+
+
+def _generate_continuously(model: Any, requests: list[Request]) -> Tokens:
+    """The manager behind `generate_batch`, which alone takes a length for each request. It chooses its own batches."""
+    settings = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
+    sizes = ContinuousBatchingConfig(num_blocks=256, block_size=32, max_batch_tokens=256)
+    with model.continuous_batching_context_manager(settings, continuous_batching_config=sizes) as manager:
+        names = [manager.add_request(list(one.prompt), max_new_tokens=one.max_new_tokens) for one in requests]
+        results = {result.request_id: result for result in (manager.get_result(timeout=300) for _ in names)}
+    return [results[name].generated_tokens for name in names]
 
 
 def _speed_up(device: str) -> Any:

@@ -70,6 +70,9 @@ def _pipeline(device: str) -> Any:
     parts = (vae.eval(), CLIPTextModel(text).eval(), tokenizer, unet.eval(), scheduler)
     pipeline = StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
     pipeline.set_progress_bar_config(disable=True)
+    if device == "cuda":  # as Diffusers' guide to GPUs advises, and on both sides
+        for part in (unet, vae):
+            part.to(memory_format=torch.channels_last)
     return pipeline
 
 
@@ -101,8 +104,6 @@ def _generation(device: str) -> Result:
     module.pipeline = _pipeline(device)
     for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
         torch.nn.Module.to(part, device, dtype)
-    if device == "cuda":  # as Diffusers' guide to GPUs advises
-        pipeline.unet.to(memory_format=torch.channels_last)
 
     def ours() -> Timed:
         seed_everything(0, verbose=False)
@@ -111,15 +112,18 @@ def _generation(device: str) -> Result:
         return Timed([result["image"] for batch in batches for result in batch.values()], watch.seconds)
 
     def theirs() -> list[Image.Image]:
-        images = []
+        images, size = [], pipeline.unet.config.sample_size
         for start in range(0, IMAGES, BATCH):
-            noise = [torch.Generator().manual_seed(seed) for seed in range(start, start + BATCH)]
-            images += pipeline(PROMPTS[start : start + BATCH], num_inference_steps=steps, generator=noise).images
+            # Drawn in float32, as ours is. In 16 bits Diffusers would draw other noise from the same seed.
+            generators = [torch.Generator().manual_seed(seed) for seed in range(start, start + BATCH)]
+            noise = torch.stack([torch.randn(4, size, size, generator=one) for one in generators]).to(dtype)
+            images += pipeline(PROMPTS[start : start + BATCH], num_inference_steps=steps, latents=noise).images
         return images
 
     def check(mine: Any, other: Any) -> None:
-        # In 16 bits Diffusers draws other noise from the same seed.
-        np.testing.assert_allclose(np.array(mine, int), np.array(other, int), atol=1 if device == "cpu" else 255)
+        differences = np.abs(np.array(mine, int) - np.array(other, int))
+        between_seeds = np.abs(np.array(other[0], int) - np.array(other[1], int)).mean()
+        assert differences.max() <= 1 if device == "cpu" else differences.mean() < between_seeds / 4
 
     ratios = compare(ours, theirs, check=check, device=device, rounds=ROUNDS)
     return Result(f"Stable Diffusion generation in {steps} steps, against the Diffusers pipeline", ratios, at_least=1)

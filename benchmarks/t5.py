@@ -1,4 +1,4 @@
-"""The T5 recipe on text of mixed lengths, against `Seq2SeqTrainer` with full and with dynamic padding."""
+"""The T5 recipe on text of mixed lengths, against `Seq2SeqTrainer` with full padding, and grouped by length."""
 
 import copy
 import itertools
@@ -55,10 +55,11 @@ def run(device: str) -> Iterator[Result]:
             module.model.gradient_checkpointing_enable({"use_reentrant": False})
         return Timed(None, recipe_seconds(module, data, device, bf16=False))
 
-    def theirs(collate: Any) -> Timed:
+    def theirs(collate: Any, sampling: str) -> Timed:
         options = {
             "per_device_train_batch_size": batch_size,
             "learning_rate": 0.0,
+            "train_sampling_strategy": sampling,
             "gradient_checkpointing": not is_cpu,
         }
         kinds = Seq2SeqTrainer, Seq2SeqTrainingArguments
@@ -73,6 +74,10 @@ def run(device: str) -> Iterator[Result]:
         torch.testing.assert_close(losses.sum() / counts.sum(), expected, rtol=1e-4, atol=0)
 
     shapes = len({(batch.data["input_ids"].shape, batch.data["labels"].shape) for batch in data.train_dataloader()})
-    for name, collate, target_ratio in (("padding to full length", full, 1.5), ("dynamic padding", dynamic, 1.0)):
-        ratios = compare(ours, partial(theirs, collate), check=check, device=device, rounds=3)
+    sides = (
+        ("padding to full length", full, "random", 1.5),
+        ("batches grouped by length", dynamic, "group_by_length", 1),
+    )
+    for name, collate, sampling, target_ratio in sides:
+        ratios = compare(ours, partial(theirs, collate, sampling), check=check, device=device, rounds=3)
         yield Result(f"T5 in {shapes} shapes over `Seq2SeqTrainer` with {name}", ratios, at_least=target_ratio)

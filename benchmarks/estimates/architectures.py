@@ -46,6 +46,7 @@ CONFIGS["SmolLM2-135M"].tie_word_embeddings = True
 _CLIP_L = T.CLIPTextConfig(**_sizes(12, 768, 12, 3072), projection_dim=768)
 _CLIP_G = T.CLIPTextConfig(**_sizes(32, 1280, 20, 5120), projection_dim=1280)
 _BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear", "steps_offset": 1}
+_EULER = diffusers.EulerDiscreteScheduler(**_BETAS)  # it cannot be built on the meta device
 
 
 def _vae(**options: Any) -> Any:
@@ -79,8 +80,9 @@ def pipeline(name: str) -> Any:
             addition_time_embed_dim=256,
             projection_class_embeddings_input_dim=2816,
         )
-        scheduler, encoder = diffusers.EulerDiscreteScheduler(**_BETAS), T.CLIPTextModel(_CLIP_L)
-        return diffusers.StableDiffusionXLPipeline(_vae(), encoder, unet=unet, scheduler=scheduler, **shared)
+        return diffusers.StableDiffusionXLPipeline(
+            _vae(), T.CLIPTextModel(_CLIP_L), unet=unet, scheduler=_EULER, **shared
+        )
     depth = 38 if name == "stable-diffusion-3.5-large" else 24
     sizes = {"num_layers": depth, "num_attention_heads": depth, "caption_projection_dim": 64 * depth}
     return diffusers.StableDiffusion3Pipeline(

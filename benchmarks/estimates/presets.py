@@ -77,14 +77,14 @@ def table_row(name: str, result: Estimate) -> str:
     }
     key = next(iter(preset.published), "tokens_per_second_per_device" if new_tokens else "seconds_per_image")
     (unit, convert), published = units[key], preset.published.get(key, {}).get("gaudi2")
-    ends = " to ".join(map(_rounded, sorted(map(convert, card["step_seconds_range"]))))
-    memory, likely = f"{card['memory_bytes'] / 2**30:.0f}", _rounded(convert(card["step_seconds"]))
+    ends = " to ".join(map(rounded, sorted(map(convert, card["step_seconds_range"]))))
+    memory, likely = f"{card['memory_bytes'] / 2**30:.0f}", rounded(convert(card["step_seconds"]))
     cells = f"`{name}`", str(result.devices), memory, unit, likely, ends, f"{published:,g}" if published else ""
     return f"| {' | '.join(cells)} |"
 
 
-def _rounded(value: float) -> str:
-    return f"{float(f'{value:.2g}'):,g}"
+def rounded(value: float, digits: int = 2) -> str:
+    return f"{float(f'{value:.{digits}g}'):,g}"
 
 
 if __name__ == "__main__":

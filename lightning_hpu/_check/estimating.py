@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lightning_hpu import emulator
 from lightning_hpu._check import _internals, without_values
 from lightning_hpu._check.device_repair import DeviceRepair
 from lightning_hpu._check.meter import Meter
@@ -77,6 +78,7 @@ class Estimating:
         if starts_step:
             self._meter.take()
             self._batches = self._images = 0
+            self._counts = emulator.counts()
         self._batches += 1
         rows = len(inputs) if isinstance(inputs, list) and isinstance(inputs[0], dict) else 1
         self._batch_size = next((len(tensor) for _, tensor in named_tensors(inputs) if tensor.dim()), rows)
@@ -91,6 +93,7 @@ class Estimating:
         switches: GaudiConfig = strategy.gaudi_config
         zero = getattr(strategy, "config", {}).get("zero_optimization", {}).get("stage", 0)
         devices = getattr(strategy, "world_size", 1)
+        stalls = emulator.counts() - self._counts
         is_plain_eager = not (bridge.is_lazy() or switches.torch_compile)
         self._estimate = Estimate(
             stage=stage,
@@ -105,6 +108,8 @@ class Estimating:
             memory=self._meter.memory(self._optimizers, devices if zero == 2 else 1),
             batch_bytes=self._meter.batch_bytes,
             is_checkpointed=any(getattr(part, "gradient_checkpointing", False) for part in model.modules()),
+            compilations=stalls.compilations,
+            host_waits=stalls.host_syncs,
             images=self._images,
             notes=[*self._notes, *[_PLAIN_EAGER] * is_plain_eager],
         )

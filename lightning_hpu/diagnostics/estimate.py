@@ -45,6 +45,8 @@ class Estimate:
     memory: Memory
     batch_bytes: int  # the part of the activations that grows with the batch
     is_checkpointed: bool
+    compilations: int
+    host_waits: int
     images: int  # that one card's loader delivers for the step
     notes: list[str] = field(default_factory=list)
 
@@ -145,6 +147,8 @@ class Estimate:
             "operators": round(work.operators),
             "collectives": round(work.collectives),
             "collective_bytes": round(work.collective_bytes),
+            "compilations": self.compilations,
+            "host_waits": self.host_waits,
         }
 
     def __str__(self) -> str:
@@ -167,6 +171,9 @@ class Estimate:
                 f"  A step takes {low:.3g} to {high:.3g} s, most likely {likely:.3g} s. The {bound} bounds it."
             )
             lines += [f"  {advice}" for advice in result["advice"]]
+        if self.stage == "training" and (self.compilations or self.host_waits):
+            stalls = f"{self.compilations} compilation(s) and {self.host_waits} wait(s) of the host"
+            lines += ["", f"The times leave out this step's {stalls}. `lightning-hpu check` names their lines."]
         lines += ["", *(f"Note: {note}" for note in self.notes), DISCLAIMER]
         return "\n".join(textwrap.fill(line, 110, subsequent_indent="  ") for line in lines)
 

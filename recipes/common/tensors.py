@@ -9,6 +9,8 @@ IGNORED = -100
 
 def additive_mask(is_visible: Tensor, dtype: torch.dtype) -> Tensor:
     """Transformers reads a 2D mask on the host, to see if it can be skipped. A 4D one of floats it takes as it is."""
+    if torch.is_autocast_enabled(kind := is_visible.device.type) and dtype == torch.float32:
+        dtype = torch.get_autocast_dtype(kind)  # or each layer would keep a rounded copy
     hidden = max(torch.finfo(dtype).min, -1e9)
     return torch.zeros(is_visible.shape, dtype=dtype, device=is_visible.device).masked_fill_(~is_visible, hidden)
 

@@ -1,4 +1,7 @@
-"""Decoding that reads each cached key once. Given a mask, Transformers copies it for each head that shares it."""
+"""Decoding that reads each cached key once.
+
+When compiled, and in its earlier releases always, Transformers copies a masked key for each head that shares it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..common.tensors import IGNORED, token_losses
 
-_LOGITS_AT_ONCE = 1 << 25
+_LOGITS_AT_ONCE = 1 << 24
 # Their logits are what the head gives for the last hidden state, at most capped. Other models may scale them.
 PLAIN_HEADS = {
     *(

@@ -107,7 +107,7 @@ class TestSlices:
         model = self.Deep(gradient_collectives)
         fit(model, accumulate_grad_batches=accumulate, gradient_clip_val=0.1)
         assert_same_weights(model, train_in_plain_pytorch(self.Deep(), ranks=2, accumulate=accumulate, clip=0.1))
-        assert len(gradient_collectives) == (1 if lazy else 8) * 6 // accumulate
+        assert len(gradient_collectives) == (1 if lazy else 7) * 6 // accumulate
         # Two thirds of the gradients are in by then. The first step is only watched.
         assert model.early == ([0] * 6 if lazy else {1: [0, 5, 5, 5, 5, 5], 2: [0, 0, 0, 5, 0, 5]}[accumulate])
         assert not any(p._post_accumulate_grad_hooks for p in model.parameters())

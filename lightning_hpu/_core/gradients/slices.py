@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 _ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
-_LEAST_BYTES, _MOST_SLICES = 8 << 20, 8  # smaller slices would pay more in latency than they hide
+_LEAST_BYTES = 4 << 20  # for a smaller buffer, slices would pay more in latency than they hide
+_FIRST_SHARE, _LARGEST_SHARE = 1 / 128, 1 / 16
 _LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
 
 _Transfer = tuple[Tensor, Tensor, Any]  # a slice, the same in the wire's type, and its collective
@@ -89,9 +90,14 @@ class Slices:
 
 
 def _ends(sizes: list[int]) -> list[int]:
-    """After how many gradients each slice ends. The slices are as equal as whole gradients allow."""
+    """After how many gradients each slice ends. The first are small, so that the link starts early."""
     total = sum(sizes)
-    count = min(total // _LEAST_BYTES, _MOST_SLICES) if total >= len(sizes) * _LEAST_MEAN_BYTES else 1
-    filled = list(accumulate(sizes, initial=0))
-    nearest = {min(range(len(filled)), key=lambda n: abs(filled[n] - total * part / count)) for part in range(1, count)}
-    return sorted((nearest - {0}) | {len(sizes)})
+    if total < max(_LEAST_BYTES, len(sizes) * _LEAST_MEAN_BYTES):
+        return [len(sizes)]
+    ends, filled, share = [], 0, _FIRST_SHARE
+    for count, size in enumerate(sizes[:-1], start=1):
+        filled += size
+        if filled >= share * total:
+            ends.append(count)
+            filled, share = 0, min(2 * share, _LARGEST_SHARE)
+    return [*ends, len(sizes)]

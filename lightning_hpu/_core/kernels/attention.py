@@ -11,7 +11,7 @@ from torch.library import Library
 from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
-from lightning_hpu._core.kernels.attention_inputs import Attention
+from lightning_hpu._core.kernels.attention_inputs import Attention, last_mask
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
 
@@ -54,7 +54,7 @@ def _attend(
     calls[FUSED] += 1
     output = attention.fused()
     if output.requires_grad and not torch_internals.is_traced(output):
-        output.register_hook(_refuse_second_derivative)
+        output.register_hook(_before_backward)
     return output
 
 
@@ -112,7 +112,8 @@ def _warn(attention: Attention, error: float) -> None:
     )
 
 
-def _refuse_second_derivative(gradient: Tensor) -> None:
+def _before_backward(gradient: Tensor) -> None:
+    last_mask.clear()
     if torch.is_grad_enabled():
         raise RuntimeError(
             "Fused attention cannot be differentiated twice (`create_graph=True`). Run the forward pass under"

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, torch_internals
 
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
 _LOWEST = -1e9
 _ROWS_COMPARED = 4
+
+last_mask: dict[Hashable, tuple[Tensor | None, tuple[Tensor, Tensor]]] = {}  # until the backward pass
 
 
 @dataclass
@@ -72,11 +74,9 @@ class Attention:
         if self.mask is None and (not self.is_causal or query.shape[2] == key.shape[2]):
             output = bridge.fused_attention(query, key, value, None, self.dropout, self.is_causal, self.scale)
         else:
-            mask = self._whole_mask(slice(None))
-            is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
-            additive = self._finite(mask, is_hidden)
+            additive, sees_nothing = self._kernel_mask()
             output = bridge.fused_attention(query, key, value, additive, self.dropout, False, self.scale)
-            output = output.masked_fill(is_hidden.all(-1, keepdim=True), 0)  # as PyTorch, for a query that sees nothing
+            output = output.masked_fill(sees_nothing, 0)  # as PyTorch
         return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
 
     def error_of_fused(self) -> float | None:
@@ -94,6 +94,23 @@ class Attention:
         if not size.isfinite():
             return None
         return float(error / size.clamp(min=torch.finfo().tiny))
+
+    def _kernel_mask(self) -> tuple[Tensor, Tensor]:
+        """And the queries that see nothing. The backward pass keeps both, so layers with one mask share them."""
+        is_recorded = torch_internals.is_traced(self.query) or bridge.is_capturing()
+        key = None
+        if self.mask is not None and self.query.requires_grad and not (is_recorded or self.mask.is_inference()):
+            shapes = self.query.shape, self.key.shape, self.query.dtype, self.is_causal
+            key = id(self.mask), torch_internals.version(self.mask), *shapes
+        if key in last_mask:
+            return last_mask[key][1]
+        mask = self._whole_mask(slice(None))
+        is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
+        prepared = self._finite(mask, is_hidden), is_hidden.all(-1, keepdim=True)
+        if key:
+            last_mask.clear()
+            last_mask[key] = self.mask, prepared
+        return prepared
 
     def _whole_mask(self, rows: slice) -> Tensor:
         """The mask of these queries with causality folded in, and without what `expand` has repeated."""
