@@ -68,7 +68,7 @@ def _compare(
     @torch.inference_mode()
     def theirs() -> Tokens:
         if is_continuous:
-            return _generate_continuously(peer, requests)
+            return _generate_continuously(peer, requests, batch_size)
         batches = (requests[start : start + batch_size] for start in range(0, len(requests), batch_size))
         return [tokens for batch in batches for tokens in _generate(model, batch, **cache)]
 
@@ -87,10 +87,12 @@ def _generate(model: Any, batch: list[Request], **options: Any) -> Tokens:
     return [row[: one.max_new_tokens] for row, one in zip(rows, batch, strict=True)]
 
 
-def _generate_continuously(model: Any, requests: list[Request]) -> Tokens:
-    """The manager behind `generate_batch`, which alone takes a length for each request. It chooses its own batches."""
+def _generate_continuously(model: Any, requests: list[Request], batch_size: int) -> Tokens:
+    """The manager behind `generate_batch`, which alone takes a length for each request."""
     settings = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-    sizes = ContinuousBatchingConfig(num_blocks=256, block_size=32, max_batch_tokens=256)
+    sizes = ContinuousBatchingConfig(
+        num_blocks=256, page_size=32, max_batch_tokens=256, max_requests_per_batch=batch_size
+    )
     with model.continuous_batching_context_manager(settings, continuous_batching_config=sizes) as manager:
         names = [manager.add_request(list(one.prompt), max_new_tokens=one.max_new_tokens) for one in requests]
         results = {result.request_id: result for result in (manager.get_result(timeout=300) for _ in names)}

@@ -70,9 +70,6 @@ def _pipeline(device: str) -> Any:
     parts = (vae.eval(), CLIPTextModel(text).eval(), tokenizer, unet.eval(), scheduler)
     pipeline = StableDiffusionPipeline(*parts, None, None, requires_safety_checker=False)
     pipeline.set_progress_bar_config(disable=True)
-    if device == "cuda":  # as Diffusers' guide to GPUs advises, and on both sides
-        for part in (unet, vae):
-            part.to(memory_format=torch.channels_last)
     return pipeline
 
 
@@ -104,6 +101,8 @@ def _generation(device: str) -> Result:
     module.pipeline = _pipeline(device)
     for part in (pipeline.unet, pipeline.vae, pipeline.text_encoder):
         torch.nn.Module.to(part, device, dtype)
+    if device == "cuda":  # as the recipe does, and as Diffusers' guide to GPUs advises
+        pipeline.unet.to(memory_format=torch.channels_last)
 
     def ours() -> Timed:
         seed_everything(0, verbose=False)

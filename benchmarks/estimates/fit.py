@@ -45,6 +45,7 @@ def _setting(row: Row) -> Row:
     return row._replace(origin="", card="", throughput=0)
 
 
+@cache
 def cases() -> list[Case]:
     counts = json.loads(_COUNTS.read_text(encoding="utf-8"))
     return [(row, Work(*values)) for row, values in zip(rows(), counts, strict=True)]
@@ -72,7 +73,7 @@ def fitted(known: Sequence[Case], card: str) -> timing.Fit:
 
 
 def left_out() -> list[tuple[Row, float]]:
-    """Each row's time, by a fit to the other architectures alone."""
+    """Each row's time, by a fit to the other models alone."""
     known = cases()
 
     @cache
@@ -84,7 +85,7 @@ def left_out() -> list[tuple[Row, float]]:
 
 
 def is_in_range(row: Row, seconds: float) -> bool:
-    low, high = timing.likely_range(seconds, _images(row))
+    low, high = timing.likely_range(seconds, dict(cases())[row], _images(row))
     return low <= row.seconds <= high
 
 

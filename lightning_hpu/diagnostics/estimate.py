@@ -64,7 +64,7 @@ class Estimate:
         fits = self.memory.total <= card.memory_bytes
         return {
             "step_seconds": seconds,
-            "step_seconds_range": timing.likely_range(seconds, self.images),
+            "step_seconds_range": timing.likely_range(seconds, self.work, self.images),
             "samples_per_second": self.samples_per_step / seconds if seconds else None,
             "bound_by": bound,
             "seconds_by_part": parts,

@@ -36,6 +36,7 @@ FITS = {
 RANGE = 0.6, 1.8
 IMAGE_SECONDS = 1.25e-3  # for one loader process to decode and augment an image
 
+_MOST_FOR_CONVOLUTIONS = 4.5  # the published UNets take up to so many times the estimate
 _FLOAT32_SLOWDOWN = 4  # assumed: no peak is published
 
 
@@ -56,6 +57,7 @@ def total(parts: dict[str, float]) -> float:
     return max(parts["matrix engine"] + parts["memory"], parts["host"]) + parts["network"]
 
 
-def likely_range(seconds: float, images: int) -> list[float]:
+def likely_range(seconds: float, work: Work, images: int) -> list[float]:
     """A step on images may wait for its loader. In the published runs with one worker, it always does."""
-    return [seconds * RANGE[0], max(seconds * RANGE[1], images * IMAGE_SECONDS)]
+    most = _MOST_FOR_CONVOLUTIONS if work.convolution_flops > work.flops / 8 else RANGE[1]
+    return [seconds * RANGE[0], max(seconds * most, images * IMAGE_SECONDS)]

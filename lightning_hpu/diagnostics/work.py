@@ -35,6 +35,7 @@ class Work:
     collective_bytes: float = 0
     # What one card sends, in units of what one link to a peer carries.
     link_bytes: float = 0
+    convolution_flops: float = 0  # among the FLOPs above
 
     @property
     def flops(self) -> float:
@@ -64,6 +65,7 @@ def count(launches: Iterable[Any], collectives: Iterable[Any]) -> Work:
         kind = f"flops_{min(32, 8 * arguments[0].element_size())}"
         setattr(work, kind, getattr(work, kind) + flops)
         work.matrix_bytes += moved
+        work.convolution_flops += flops * ("convolution" in name)
         if flops < _FLOPS_PER_BYTE * moved:
             work.streamed_bytes += moved
             work.streamed_flops += flops

@@ -68,6 +68,24 @@ def test_masks_causality_grouped_heads_and_cached_decoding(dtype, tolerance, laz
     assert not recwarn.list
 
 
+def test_layers_share_a_mask_until_it_changes():
+    tensors, mask = inputs(), torch.randn(2, 1, 5, 5)
+    query, key, value, on_card = (x.detach().to("hpu") for x in (*tensors, mask))
+    query.requires_grad_()
+    kept = set()
+
+    def keep(saved):
+        if saved.shape == mask.shape:
+            kept.add(saved.data_ptr())
+        return saved
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved):
+        outputs = [attend(query, key, value, on_card) for _ in range(3)]
+    assert len(kept) == 1
+    torch.testing.assert_close(outputs[2].cpu(), attend(*tensors, mask))
+    torch.testing.assert_close(attend(query, key, value, on_card.neg_()).cpu(), attend(*tensors, -mask))
+
+
 def test_a_mask_and_causality_together():
     tensors, mask = inputs(), torch.randn(2, 1, 5, 5)
     folded = mask.masked_fill(torch.ones(5, 5).triu(1).bool(), -math.inf)

@@ -4,8 +4,11 @@ import difflib
 import re
 import textwrap
 from collections.abc import Collection, Iterable
+from itertools import accumulate
 
 from lightning.pytorch.utilities import rank_zero_warn
+
+from ..data.formats import NESTING_LIMIT
 
 _MAIN_OPTIONS = {
     "model.model_name_or_path": "a model's folder, or its name on the hub",
@@ -71,4 +74,6 @@ def explain(error: Exception, typed: Iterable[str], known: Collection[str]) -> s
             close = [option for option in known if option.endswith(f".{name.rpartition('.')[2]}")]
             close = close or difflib.get_close_matches(name, known, n=1)
             return f"there is no option `--{name}`. " + (f"Did you mean `--{close[0]}`?" if close else "See `--help`.")
+    if max(accumulate((sign in "[{") - (sign in "]}") for sign in str(error)), default=0) > NESTING_LIMIT:
+        return f"an option's value is nested more than {NESTING_LIMIT} levels deep."
     return textwrap.shorten(str(error), 400)

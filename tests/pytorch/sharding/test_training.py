@@ -5,6 +5,7 @@ from torch import nn
 
 from lightning_hpu import GaudiConfig
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
+from lightning_hpu_recipes.common.sharding import full_state_dict
 from tests.models import batches, loader, rank, train_in_plain_pytorch
 from tests.pytorch.sharding.models import Block, Model, assert_weights, run, sgd
 
@@ -83,6 +84,25 @@ def test_a_config_of_transformers_users_with_an_optimizer_of_its_own(lazy, tmp_p
     assert type(runner.strategy.deepspeed_engine.basic_optimizer).__name__ == "FusedAdam"
     assert_weights(runner, train_in_plain_pytorch(Model(), 2, accumulate=2, clip=0.9), atol=2e-4)
     assert len(runner.predict(runner.lightning_module, loader())) == 6
+
+
+@pytest.mark.hpu(ranks=2)
+def test_zero_3_initialises_a_model_of_transformers_as_transformers_does(lazy):
+    from transformers import BertConfig, BertForMaskedLM
+
+    class Fresh(Model):
+        def configure_model(self):
+            sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+            self.bert = BertForMaskedLM(BertConfig(vocab_size=64, initializer_range=0.5, **sizes))
+
+    runner = run(HPUDeepSpeedStrategy(stage=3), "validate", Fresh(), loader())
+    weights = full_state_dict(runner, runner.lightning_module.bert)
+    if runner.is_global_zero:
+        words = weights["bert.embeddings.word_embeddings.weight"]
+        assert not words[0].any() and not weights["bert.encoder.layer.0.output.dense.bias"].any()
+        for drawn in (words, weights["bert.encoder.layer.0.output.dense.weight"]):
+            assert drawn.std().item() == pytest.approx(0.5, rel=0.1)
+    assert "_init_weights" not in vars(runner.lightning_module.bert)
 
 
 class Manual(Model):
