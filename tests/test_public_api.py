@@ -7,6 +7,7 @@ added by hand, on purpose.
 import importlib
 import inspect
 import pickle
+import typing
 from pathlib import Path
 
 import pytest
@@ -58,7 +59,7 @@ def public_modules():
 
 def describe(module, name):
     item = getattr(module, name)
-    if not (inspect.isclass(item) or inspect.isfunction(item)):
+    if typing.get_origin(item) or not (inspect.isclass(item) or inspect.isfunction(item)):
         return f"{module.__name__}.{name}"
     arguments = []
     for argument in inspect.signature(item).parameters.values():

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.distributed.store import Exchange
+from lightning_hpu._core.distributed.store import Exchange, job_store
 from lightning_hpu._core.distributed.supervision import supervisor
 from lightning_hpu._core.kernels import dispatch
 from lightning_hpu._core.patching import replace
@@ -54,8 +54,15 @@ class RankComparison:
         return stock(*args)
 
     def finish(self, *, has_failed: bool) -> None:
-        if self._is_on and dist.is_initialized() and not self.has_parted:
+        if not (self._is_on and dist.is_initialized()):
+            return
+        if not self.has_parted:
             self._compare(_FAILED if has_failed else _FINISHED)
+        store = job_store("check's end")
+        if dist.get_rank():
+            store.set("left", "")
+        else:  # the store ends with this rank, and the other may still be reading it
+            store.wait(["left"])
 
     def _meet(self, action: str) -> None:
         if not self.has_parted:

@@ -24,10 +24,16 @@ def compile_around_faults(graph: fx.GraphModule, inputs: list[Any]) -> Callable[
         compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)
         return compiled
     whole = split_module(graph, graph, stretches.__getitem__, keep_original_order=True)
-    for even in range(0, number + 1, 2):
-        if (part := getattr(whole, f"submod_{even}", None)) is not None:
+    waiting = [part for even in range(0, number + 1, 2) if (part := getattr(whole, f"submod_{even}", None))]
+
+    def run(*args: Any) -> Any:
+        while waiting:
+            part = waiting.pop()
+            part.recompile()  # older versions of Dynamo skip code that was generated while they compiled
             part.compile(backend=_BACKEND, dynamic=False)
-    return whole
+        return whole(*args)
+
+    return run
 
 
 def _must_run_eagerly(node: fx.Node) -> bool:

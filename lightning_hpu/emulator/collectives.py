@@ -84,6 +84,14 @@ def host_barrier(group: dist.ProcessGroup) -> None:
     meet("hccl/passed", wait=group.rank() == 0)  # the store lives in rank 0, so that one leaves last
 
 
+def _exchange(outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup) -> None:
+    sizes = [[tensor.numel() for tensor in tensors] for tensors in (outputs, inputs)]
+    received = outputs[0].new_empty(sum(sizes[0]))
+    group.alltoall_base(received, torch.cat([tensor.flatten() for tensor in inputs]), *sizes).wait()
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part.view_as(output))
+
+
 def _kernel(name: str) -> Callable[..., Any]:
     op = getattr(torch.ops.c10d, name).default
     names = [argument.name for argument in op._schema.arguments]
@@ -118,6 +126,9 @@ def _kernel(name: str) -> Callable[..., Any]:
         to_wire = _reducible if name in _REDUCTIONS else core.on_host
         on_wire = tree_map_only(Tensor, to_wire, arguments)
         on_wire["process_group"] = _host_group(group).boxed()
+        if name == "alltoall_":  # the gloo of older torch has it only for single tensors
+            _exchange(*list(on_wire.values())[:2], _host_group(group))
+            return args[0], _finished(args[0])
         result = op(*on_wire.values())
         if name in _POINT_TO_POINT:
             return result

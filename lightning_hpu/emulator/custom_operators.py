@@ -19,6 +19,7 @@ _operators = torch.library.Library("hpu", "FRAGMENT")
 def define(schema: str, kernel: Callable[..., Any]) -> None:
     """The core lends a CPU kernel to the card as one launch, whose temporaries take no memory there."""
 
+    @torch._disable_dynamo  # a card's kernel is not Python, so nothing traces into it
     def for_the_card(*args: Any, **kwargs: Any) -> Any:
         if not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutocastXPU):  # as in the core
             raise NotImplementedError(f"hpu::{name} has no kernel for the CPU.")

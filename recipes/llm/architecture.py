@@ -3,6 +3,8 @@
 import inspect
 from typing import Any
 
+import transformers
+from packaging.version import Version
 from torch import Tensor
 
 from ..common._internals import is_stateful
@@ -16,6 +18,10 @@ _NOT_EXACT = {
     # They keep no cache of the usual kind, or do not follow a given mask.
     *("blt", "dory", "moshi", "openai-gpt", "reformer", "whisper", "xlm"),
 }
+# These differ from `generate` or from plain training in Transformers 5.0, and are known to agree in 5.27.
+NEED_NEWER_TRANSFORMERS = (
+    {"doge", "gemma3n_text", "phimoe", "xglm"} if Version(transformers.__version__) < Version("5.27") else set()
+)
 # Their windows are followed at any length. Those of other models are followed up to their width.
 WITH_WINDOWS = {
     *("afmoe", "cohere2", "cwm", "doge", "dots1", "exaone4", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text"),
@@ -35,6 +41,8 @@ def takes_positions(model: Any) -> bool:
 
 def require_supported(model: Any) -> None:
     config = model.config.get_text_config()
+    if config.model_type in NEED_NEWER_TRANSFORMERS:
+        raise RecipeError(f"{config.model_type} models would not be exact here. Install Transformers 5.27 or newer.")
     only_attends = not is_stateful(model) and _layer_types(config) <= _ATTENTION
     if config.model_type in _NOT_EXACT or not (only_attends and (takes_positions(model) or has_alibi(config))):
         raise RecipeError(

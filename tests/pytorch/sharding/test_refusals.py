@@ -1,4 +1,5 @@
 import copy
+import inspect
 import re
 import sys
 
@@ -130,8 +131,9 @@ def test_deepspeed_names_a_misspelt_key_a_missing_optimizer_and_a_folder_of_pick
     with refused("optimizer"):
         run("hpu_deepspeed", "fit", Regression(make_optimizer=lambda _: None), loader())
     run("hpu_deepspeed", "fit", Model(), loader()).save_checkpoint("folder")
-    with refused("weights_only"):
-        Model.load_from_checkpoint("folder", weights_only=True)
+    if "weights_only" in inspect.signature(Model.load_from_checkpoint).parameters:  # from Lightning 2.6
+        with refused("weights_only"):
+            Model.load_from_checkpoint("folder", weights_only=True)
     with pytest.raises(MisconfigurationException) as refusal:
         trainer(strategy="single_device")
     assert "nvme" not in str(refusal.value)

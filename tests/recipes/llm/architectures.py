@@ -45,7 +45,7 @@ _OWN = {
 def model(kind, **changes):
     torch.manual_seed(0)
     config_class = CONFIG_MAPPING[kind]
-    known = {*vars(config_class()), *inspect.signature(config_class).parameters}
+    known = {*vars(config_class()), *inspect.signature(config_class).parameters, "pad_token_id"}
     settings = _SETTINGS | {"use_sliding_window": True, "is_decoder": True, "eos_token_id": 2, "initializer_range": 0.3}
     if "kv_lora_rank" in known:
         settings |= {"num_key_value_heads": 4, "head_dim": 4}

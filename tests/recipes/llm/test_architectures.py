@@ -10,7 +10,10 @@ from lightning_hpu_recipes.llm import Generator, architecture, experts, loss
 from tests.recipes.llm import architectures
 
 OTHERS = "cohere deepseek_v3 gemma3 glm4 gpt_bigcode gpt_neo gptj granite llama4_text olmoe opt stablelm xglm"
-KINDS = sorted({*architecture.WITH_WINDOWS, *loss.PLAIN_HEADS, *OTHERS.split()} & set(CONFIG_MAPPING))
+KINDS = sorted(
+    {*architecture.WITH_WINDOWS, *loss.PLAIN_HEADS, *OTHERS.split()}
+    & set(CONFIG_MAPPING) - architecture.NEED_NEWER_TRANSFORMERS
+)
 
 
 @pytest.mark.parametrize("kind", KINDS)

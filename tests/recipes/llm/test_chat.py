@@ -70,7 +70,7 @@ def test_every_way_of_saving_gives_the_loss_of_each_answer_alone(kind):
         total, count = total + loss.item() * len(wanted), count + len(wanted)
     table = pd.DataFrame({"messages": [turns(*pair) for pair in PAIRS]})
     table.to_csv("pandas.csv"), table.to_parquet("chat.parquet"), table.to_json("chat.json", orient="records", indent=2)
-    table.map(json.dumps).to_csv("json.tsv", sep="\t", index=False)
+    table["messages"].map(json.dumps).to_csv("json.tsv", sep="\t", index=False)
     pd.DataFrame(PAIRS, columns=["Prompt", "Completion"]).to_csv("pairs.csv", sep=";", index=False)
     shared = [{"conversations": [{"from": "human", "value": a}, {"from": "gpt", "value": b}]} for a, b in PAIRS]
     lists = [{"prompt": turns(a), "completion": turns(a, b)[1:]} for a, b in PAIRS]
