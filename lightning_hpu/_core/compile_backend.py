@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import fx, nn
 from torch.fx.passes.split_module import split_module
 
 from lightning_hpu._core import torch_internals
@@ -24,16 +24,30 @@ def compile_around_faults(graph: fx.GraphModule, inputs: list[Any]) -> Callable[
         compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)
         return compiled
     whole = split_module(graph, graph, stretches.__getitem__, keep_original_order=True)
-    waiting = [part for even in range(0, number + 1, 2) if (part := getattr(whole, f"submod_{even}", None))]
+    for even in range(0, number + 1, 2):
+        if (part := getattr(whole, f"submod_{even}", None)) is not None:
+            setattr(whole, f"submod_{even}", _Stretch(part))
+    return whole
 
-    def run(*args: Any) -> Any:
-        while waiting:
-            part = waiting.pop()
-            part.recompile()  # older versions of Dynamo skip code that was generated while they compiled
-            part.compile(backend=_BACKEND, dynamic=False)
-        return whole(*args)
 
-    return run
+class _Stretch(nn.Module):
+    """Goes to the bridge's compiler at its first call, when its inputs are known. Dynamo's guards cover it."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        super().__init__()
+        self._graph = graph
+        self._compiled: Callable[..., Any] | None = None
+        *_, output = graph.graph.nodes
+        self._has_one_result = not isinstance(output.args[0], tuple)
+        if self._has_one_result:  # the compiler takes only graphs that return a tuple
+            output.args = (output.args,)
+            graph.recompile()
+
+    def forward(self, *inputs: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = torch_internals.compile_backend(_BACKEND)(self._graph, list(inputs))
+        results = self._compiled(*inputs)
+        return results[0] if self._has_one_result else results
 
 
 def _must_run_eagerly(node: fx.Node) -> bool:
