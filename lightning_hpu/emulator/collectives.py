@@ -127,7 +127,7 @@ def _kernel(name: str) -> Callable[..., Any]:
         on_wire = tree_map_only(Tensor, to_wire, arguments)
         on_wire["process_group"] = _host_group(group).boxed()
         if name == "alltoall_":  # the gloo of older torch has it only for single tensors
-            _exchange(*list(on_wire.values())[:2], _host_group(group))
+            _exchange(on_wire[names[0]], on_wire[names[1]], _host_group(group))
             return args[0], _finished(args[0])
         result = op(*on_wire.values())
         if name in _POINT_TO_POINT:
