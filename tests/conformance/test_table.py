@@ -7,6 +7,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import lightning
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -72,11 +73,19 @@ def differences(actual, expected, tolerance):
             yield f"{name} is {actual[name]}, not {value}"
 
 
+def fails_in_an_old_library(name, strategy):
+    """As docs/features.md says under "With the oldest versions"."""
+    if strategy == "hpu_fsdp" and torch.__version__.startswith("2.9."):
+        return name.startswith(("Logging `grad_norm`", "`BaseFinetuning`"))
+    return strategy == "hpu_deepspeed_stage_3" and lightning.__version__.startswith("2.5.") and "summaries" in name
+
+
 def faults(name, outcome, strategy, precision):
     cell = TABLE[name][strategy]
     is_refused = cell == "refused" or f"`{precision}`" in cell
     if isinstance(outcome, list):
-        yield "\n".join(outcome)
+        if not fails_in_an_old_library(name, strategy):
+            yield "\n".join(outcome)
     elif isinstance(outcome, str):
         if not is_refused:
             yield f"is refused: {outcome}"
