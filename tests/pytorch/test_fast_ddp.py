@@ -112,6 +112,39 @@ class TestSlices:
         assert model.early == ([0] * 6 if lazy else {1: [0, 5, 5, 5, 5, 5], 2: [0, 0, 0, 5, 0, 5]}[accumulate])
         assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
 
+    @pytest.mark.parametrize("target", [("hpu", False), ("cpu", False)], ids=["eager", "cpu"])
+    def test_they_follow_the_order_of_arrival_and_an_unused_layer_holds_none_back(
+        self, fit, small_slices, gradient_collectives
+    ):
+        class Backwards(self.Deep):
+            def __init__(self, collectives=()):
+                super().__init__(collectives)
+                self.never = nn.Linear(8, 8)
+
+            def loss(self, batch, batch_idx=0, of_rank=0):
+                hidden, before = self.net[2](batch[0]), len(self.collectives)
+                hidden.register_hook(lambda _: self.early.append(len(self.collectives) - before))
+                first, second = self.net[:2] if of_rank else self.net[1::-1]  # the ranks see different orders
+                return F.mse_loss(second(first(hidden)), batch[1])
+
+        model = Backwards(gradient_collectives)
+        fit(model, gradient_clip_val=0.1)
+        assert_same_weights(model, train_in_plain_pytorch(Backwards(), ranks=2, clip=0.1))
+        assert model.early == [0, 5, 5, 5, 5, 5]
+
+    @pytest.mark.parametrize("target", [("hpu", False)], ids=["eager"])
+    def test_reordering_needs_no_second_buffer(self, fit):
+        class Wide(Regression):
+            def on_before_optimizer_step(self, optimizer):
+                peaks.append(torch.hpu.max_memory_allocated())
+
+        def net():
+            return nn.Sequential(nn.Linear(8, 256), *(nn.Linear(256, 256) for _ in range(32)), nn.Linear(256, 8))
+
+        peaks, model = [], Wide(net, lambda p: torch.optim.SGD(p, lr=0.1, foreach=False))
+        fit(model)
+        assert peaks[-1] < 2.2 * sum(p.nbytes for p in model.parameters())
+
     def test_shared_and_unused_parameters(self, fit, small_slices):
         model = Branches()
         fit(model)

@@ -24,7 +24,8 @@ class GradientAverager:
     Args:
         wire_dtype: The type in which gradients travel.
         whole: One collective per buffer, however large.
-        forward_order: Parameters in the order of their use. Buffers hold them in reverse, as their gradients arrive.
+        forward_order: Parameters in the order of their use. Buffers hold them in reverse, until a backward pass has
+            shown how their gradients arrive.
         gapless: A buffer holds the gradients and nothing else, neither padding nor flags.
     """
 
@@ -73,6 +74,7 @@ class GradientAverager:
             self._cover(optimizers)
         for flat in self._owned.get(optimizer, ()):
             flat.average()
+            flat.learn_order()
 
     def after_step(self, optimizer: Optimizer) -> None:
         """Every rank joins the next step's collective, also one that runs no backward pass until then."""

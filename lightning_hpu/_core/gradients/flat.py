@@ -26,17 +26,31 @@ class FlatGradients:
         self.parameters = parameters
         self.is_averaged = False
         self._slices = Slices(parameters, wire_dtype, whole=whole, gapless=gapless)
-        self._views = self._slices.views
         # Views given out as zeros, with their version then. One whose version has moved on was used.
         self._blank: dict[int, int] = {}
-        spare = self._slices.spare
-        self._usage = UsageInStore(self._slices.wait_on_host) if spare is None else UsageFlags(spare)
-        self.overlap = Overlap(self._slices, parameters, self._views) if len(self._slices) > 1 else None
+        self._usage = UsageInStore(self._slices) if gapless else UsageFlags(self._slices)
+        self.overlap = Overlap(self._slices, parameters) if len(self._slices) > 1 else None
+        self._knows_order = False
+        self._next_order: list[Tensor] = []
         self._guarded_type = type("LocalGradient", (_LocalGradient,), {"average": weakref.WeakMethod(self.average)})
         self._is_guarded = False
 
+    @property
+    def _views(self) -> list[Tensor]:
+        return self._slices.views
+
+    def learn_order(self) -> None:
+        """On every rank, after `average`. A slice waits for all before it, so gradients should lie as they arrive."""
+        if self.overlap and not self._knows_order:
+            self._knows_order = True
+            self._next_order = [self.parameters[index] for index in self.overlap.agreed_order()]
+
     def attach(self) -> None:
         """Make every gradient its view again, whatever `zero_grad` or the user did to it."""
+        if self.overlap and self._next_order:  # only now, since `zero_grad` has let go of the old slices
+            self.parameters, self._next_order = self._next_order, []
+            self._slices.lay_out(self.parameters)
+            self.overlap.watch(self.parameters)
         if self._is_guarded:
             self._guard(False)
         self.is_averaged = False
@@ -62,7 +76,8 @@ class FlatGradients:
             return
         if self.overlap:
             self.overlap.end()
-        if self._is_guarded or not all(map(is_, map(_grad, self.parameters), self._views)):
+        are_views = all(map(is_, map(_grad, self.parameters), self._views))
+        if self._is_guarded or self._next_order or not are_views:
             self.attach()
         unused = self._unused()
         trainable = [index for index in unused if self.parameters[index].requires_grad]
@@ -88,9 +103,8 @@ class FlatGradients:
                 self.parameters[index].grad = None
 
     def _unused(self) -> list[int]:
-        return [
-            index for index, version in self._blank.items() if torch_internals.version(self._views[index]) == version
-        ]
+        views = self._views
+        return [index for index, version in self._blank.items() if torch_internals.version(views[index]) == version]
 
     def _guard(self, guarded: bool) -> None:
         if guarded != self._is_guarded:

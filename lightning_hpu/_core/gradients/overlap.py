@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
+from lightning_hpu._core.distributed.store import Exchange
 from lightning_hpu._core.gradients.slices import Slices
 
 
@@ -15,19 +17,30 @@ class Overlap:
     So the first pass is only watched, and a model that does this gets no early start.
     """
 
-    def __init__(self, slices: Slices, parameters: Sequence[Tensor], views: Sequence[Tensor]) -> None:
-        self._slices, self._parameters, self._views = slices, parameters, views
+    def __init__(self, slices: Slices, parameters: Sequence[Tensor]) -> None:
+        self._slices = slices
+        self._is_watching, self._passes, self._has_repeats = False, 0, False
+        self._arrived: dict[int, None] = {}  # a set that keeps its order
+        self._complete = 0  # how many gradients at the start of the buffer are final
+        self._hooks: list[RemovableHandle] = []
+        self.watch(parameters)
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        self.remove()
+        self._parameters = parameters
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(partial(self._arrive, index))
             for index, parameter in enumerate(parameters)
             if parameter.requires_grad
         ]
-        self._is_watching, self._passes, self._has_repeats = False, 0, False
-        self._arrived: set[int] = set()
-        self._complete = 0  # how many gradients at the start of the buffer are final
+
+    def agreed_order(self) -> list[int]:
+        """The order of the last pass on the rank that saw the most gradients. What it did not see comes last."""
+        seen = max(Exchange("arrivals").gather(list(self._arrived)), key=len)
+        return list(dict.fromkeys([*seen, *range(len(self._parameters))]))
 
     def begin(self) -> None:
-        self._is_watching, self._arrived, self._complete = True, set(), 0
+        self._is_watching, self._arrived, self._complete = True, {}, 0
 
     def end(self) -> None:
         self._passes += self._is_watching
@@ -38,7 +51,7 @@ class Overlap:
             hook.remove()
 
     def _arrive(self, index: int, parameter: Tensor) -> None:
-        if not self._is_watching or parameter.grad is not self._views[index]:  # `create_graph` replaces it
+        if not self._is_watching or parameter.grad is not self._slices.views[index]:  # `create_graph` replaces it
             return
         if index in self._arrived:
             self._has_repeats = True
@@ -47,10 +60,10 @@ class Overlap:
                     "A parameter got a second gradient in one backward pass, after the first had been sent. Use"
                     " `checkpoint(..., use_reentrant=False)`, or pass `overlap=False` to the strategy."
                 )
-        self._arrived.add(index)
+        self._arrived[index] = None
         if self._passes and not self._has_repeats:
             # The last slice waits for the end, when it is known which parameters are unused.
-            while self._complete < len(self._views) - 1 and self._is_final(self._complete):
+            while self._complete < len(self._parameters) - 1 and self._is_final(self._complete):
                 self._complete += 1
             self._slices.start(self._complete)
 

@@ -24,22 +24,30 @@ class Slices:
 
     Attributes:
         views: Each parameter's gradient.
-        spare: One element per parameter at the end of the last slice, or none if the slices are to be `gapless`.
     """
 
     def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
-        self._ends = [len(parameters)] if whole else _ends([parameter.nbytes for parameter in parameters])
-        self._slices: list[Tensor] = []
-        self.views: list[Tensor] = []
-        alignment, spare = (1, 0) if gapless else (_ALIGNMENT, len(parameters))
-        for start, end in pairwise([0, *self._ends]):
-            self._add_slice(parameters[start:end], alignment, spare if end == len(parameters) else 0)
-        self.spare = None if gapless else self._slices[-1][-spare:]
+        self._whole, self._gapless = whole, gapless
+        self.lay_out(parameters)
         dtype = parameters[0].dtype
         keeps_type = wire_dtype == torch.float32 or dtype.is_complex
         self._wire_dtype = torch.promote_types(dtype, torch.float32) if keeps_type else wire_dtype
         self._ranks = torch.tensor(dist.get_world_size(), dtype=torch.float32, device="cpu")  # spares a conversion
         self._under_way: list[_Transfer] = []
+
+    def lay_out(self, parameters: Sequence[Tensor]) -> None:
+        """It lets go of any earlier slices before it allocates."""
+        self._slices: list[Tensor] = []
+        self.views: list[Tensor] = []
+        self._ends = [len(parameters)] if self._whole else _ends([parameter.nbytes for parameter in parameters])
+        alignment, spare = (1, 0) if self._gapless else (_ALIGNMENT, len(parameters))
+        for start, end in pairwise([0, *self._ends]):
+            self._add_slice(parameters[start:end], alignment, spare if end == len(parameters) else 0)
+
+    @property
+    def flags(self) -> Tensor:
+        """One element per parameter, at the end of the last slice. Slices that are `gapless` have none."""
+        return self._slices[-1][-len(self.views) :]
 
     def _add_slice(self, parameters: Sequence[Tensor], alignment: int, spare: int) -> None:
         *offsets, size = accumulate((p.numel() + -p.numel() % alignment for p in parameters), initial=0)

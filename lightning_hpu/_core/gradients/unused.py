@@ -5,15 +5,15 @@ Every rank calls `report` before the last collective of each averaging, and may 
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from lightning_hpu._core.distributed.store import job_store
+from lightning_hpu._core.gradients.slices import Slices
 
 _rounds = itertools.count()  # the ranks average in one order, so they count alike
 
@@ -21,18 +21,18 @@ _rounds = itertools.count()  # the ranks average in one order, so they count ali
 class UsageFlags:
     """One flag per parameter travels behind the gradients."""
 
-    def __init__(self, flags: Tensor) -> None:
-        self._flags = flags
+    def __init__(self, slices: Slices) -> None:
+        self._slices = slices
 
     def report(self, unused: Sequence[int]) -> None:
         if unused:
-            flags = torch.ones(len(self._flags)).index_fill_(0, torch.tensor(unused), 0)
-            self._flags.copy_(flags, non_blocking=True)
+            flags = torch.ones(len(self._slices.views)).index_fill_(0, torch.tensor(unused), 0)
+            self._slices.flags.copy_(flags, non_blocking=True)
         else:
-            self._flags.fill_(1)
+            self._slices.flags.fill_(1)
 
     def used_elsewhere(self, unused: Sequence[int]) -> set[int]:
-        flags = self._flags.tolist()
+        flags = self._slices.flags.tolist()
         return {index for index in unused if flags[index]}
 
 
@@ -42,8 +42,8 @@ class UsageInStore:
     When the last collective has ended every rank has begun it, so all lists are there.
     """
 
-    def __init__(self, wait_for_collective: Callable[[], None]) -> None:
-        self._wait_for_collective = wait_for_collective
+    def __init__(self, slices: Slices) -> None:
+        self._slices = slices
         self._key = ""
         self._read_key: str | None = None
 
@@ -58,7 +58,7 @@ class UsageInStore:
             self._store.check([self._key])  # unlike `append`, this waits for the store's answer
 
     def used_elsewhere(self, unused: Sequence[int]) -> set[int]:
-        self._wait_for_collective()
+        self._slices.wait_on_host()
         if self._read_key is not None:  # the others have begun this round, so they are done with the last
             self._store.delete_key(self._read_key)
         self._read_key = self._key
