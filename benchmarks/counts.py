@@ -20,6 +20,7 @@ _WORK = {
     "BERT, 32 x 512, 8 cards": ("bert", "bert-base-batch32", 32 * 512),
     "T5-3B, 1,024 and 128 tokens, 8 cards": ("t5", "t5-3b", 1024 + 128),
     "SmolLM2-135M, fine-tuning, 4 x 2,048": ("llm", None, 4 * 2048),
+    "SD3 2B, 16 images of 256 px, 16 cards": ("sd3", "sd3-2b-training-batch16", 16),
     "BLOOMZ 7.1B, 100 new tokens": ("bloomz-7b1", "bloomz-7b1-single", 100),
     "SD 1.4, 4 images in 50 steps": ("stable-diffusion-v1-4", "sd-generation", 4),
 }
@@ -37,9 +38,9 @@ def run(device: str) -> Iterator[Result | str]:
     yield Result("BERT: peak memory over the bare stock loop's", [ours.memory.total / bare.memory.total], at_most=0.5)
     yield Result("BERT: matrix FLOPs over the bare stock loop's", [ours.work.flops / bare.work.flops], at_most=0.85)
     _, fixed, ours = found["llm"]
-    for switch, result in (("no switch", ours), ("`use_fused_rms_norm`", _fine_tuning('{"use_fused_rms_norm": true}'))):
-        ratio = result.memory.total / fixed.memory.total
-        yield Result(f"SmolLM2 with {switch}: peak memory over the fixed stock loop's", [ratio], at_most=0.7)
+    yield Result(
+        "SmolLM2: peak memory over the fixed stock loop's", [ours.memory.total / fixed.memory.total], at_most=0.7
+    )
     for name, rows, prompt in (("bloomz-7b1", 1, 7), ("Meta-Llama-3-8B", 8, 1000), ("Meta-Llama-3-8B", 64, 1000)):
         what = f"decoding {name} at batch {rows} after {prompt} tokens: bytes over weights and cache in use"
         yield Result(what, [_decoding(name, rows, prompt)], at_most=1.15)
@@ -58,17 +59,17 @@ def _ours(preset: str) -> Estimate:
         return presets.estimated(preset, Path(folder))
 
 
-def _llm(command: str, name: str, record: dict[str, str], rows: int, *options: str, **variables: str) -> Estimate:
+def _llm(command: str, name: str, record: dict[str, str], rows: int, *options: str) -> Estimate:
     with tempfile.TemporaryDirectory() as folder:
         architectures.write(name, model := Path(folder, "model"))
         (data := Path(folder, "data.jsonl")).write_text((json.dumps(record) + "\n") * rows, encoding="utf-8")
         given = f"--model.model_name_or_path={model}", f"--data.{'train' if command == 'fit' else command}_file={data}"
-        return estimate("lightning_hpu_recipes.llm", command, *given, *options, PT_HPU_LAZY_MODE="1", **variables)
+        return estimate("lightning_hpu_recipes.llm", command, *given, *options, PT_HPU_LAZY_MODE="1")
 
 
-def _fine_tuning(switches: str = "{}") -> Estimate:
+def _fine_tuning() -> Estimate:
     options = "--data.batch_size=4", "--data.max_length=2048", "--data.hold_out=0", "--trainer.precision=bf16-mixed"
-    return _llm("fit", "SmolLM2-135M", {"text": "a " * 2045}, 16, *options, LIGHTNING_HPU_GAUDI_CONFIG=switches)
+    return _llm("fit", "SmolLM2-135M", {"text": "a " * 2045}, 16, *options)
 
 
 def _decoding(name: str, rows: int, prompt: int) -> float:

@@ -46,9 +46,13 @@ def _setting(row: Row) -> Row:
 
 
 @cache
-def cases() -> list[Case]:
+def _work() -> dict[Row, Work]:
     counts = json.loads(_COUNTS.read_text(encoding="utf-8"))
-    return [(row, Work(*values)) for row, values in zip(rows(), counts, strict=True)]
+    return {row: Work(*values) for row, values in zip(rows(), counts, strict=True)}
+
+
+def cases() -> list[Case]:
+    return list(_work().items())
 
 
 def _seconds(case: Case, fit: timing.Fit) -> float:
@@ -85,7 +89,7 @@ def left_out() -> list[tuple[Row, float]]:
 
 
 def is_in_range(row: Row, seconds: float) -> bool:
-    low, high = timing.likely_range(seconds, dict(cases())[row], _images(row))
+    low, high = timing.likely_range(seconds, _work()[row], _images(row))
     return low <= row.seconds <= high
 
 

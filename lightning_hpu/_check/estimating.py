@@ -20,6 +20,7 @@ from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge
 from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu._core.kernels.attention_inputs import Attention
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.diagnostics.estimate import Estimate
@@ -49,6 +50,7 @@ class Estimating:
         torch.compiler.set_stance("force_eager")
         replace(Runtime, "apply", self._apply_without_graphs)
         replace(Runtime, "speed_up", lambda _, __, module: self._meter.repeat_from_memory(module))
+        replace(Attention, "error_of_fused", self._meter.leave_out)  # once per run, but a step may stand for many
         replace(Tensor, "backward", self._backward)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
         modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)

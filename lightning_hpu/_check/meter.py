@@ -1,7 +1,7 @@
 """Counts the work and the memory of steps, on the emulator with shapes only."""
 
 import gc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -41,6 +41,13 @@ class Meter:
     def _note_peak(self) -> None:
         self.peak = max(self.peak, bridge.hpu().max_memory_allocated())
         bridge.hpu().reset_peak_memory_stats()
+
+    def leave_out(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call it without counting its work. Its memory counts."""
+        earlier, result = self.take(), function(*args)
+        self.take()
+        self._work = earlier
+        return result
 
     def repeat_from_memory(self, step: nn.Module) -> None:
         """As `speed_up`. A model's step of decoding runs once for each kind of input, and is then only counted."""

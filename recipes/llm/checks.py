@@ -3,15 +3,13 @@
 import math
 from typing import Any
 
-from transformers import AutoConfig
-
 from ..common.errors import RecipeError
 from . import lora
 from .architecture import context_limits
 
 
 def check_job(module: Any, data: Any, stage: str) -> None:
-    config = AutoConfig.from_pretrained(module.base_name, trust_remote_code=module.trust_remote_code)
+    config = module.base_config
     if config.is_encoder_decoder:
         raise RecipeError(f"{module.model_name_or_path} is an encoder-decoder model. Use the t5 recipe.")
     cause, context = min(context_limits(config).items(), key=lambda item: item[1], default=("", math.inf))

@@ -20,7 +20,10 @@ _DECODING_SWITCHES: dict[str, Any] = {"lazy": {"use_hpu_graphs": "inference"}, "
 class LLMCLI(RecipeCLI):
     @override
     def switches(self) -> dict[str, dict[str, Any]]:
-        return super().switches() or (_DECODING_SWITCHES if self.subcommand == "predict" else {})
+        if self.subcommand == "predict":
+            return _DECODING_SWITCHES
+        has_rms_norm = hasattr(self.model.base_config, "rms_norm_eps")
+        return {mode: {"use_fused_rms_norm": has_rms_norm} for mode in ("lazy", "eager")}
 
     @override
     def report(self) -> Report:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 from typing_extensions import override
 
 from ..common.data import examples, tokens
@@ -133,8 +132,8 @@ class LLMDataModule(TextDataModule):
         encoder = ChatEncoder(self.tokenizer, self.system_prompt, notes)
         if split == "predict":
             return (encoder.prompt(row, self.chat_template, self.max_input_tokens) for row in rows)
-        config = AutoConfig.from_pretrained(self.module.base_name, trust_remote_code=self.module.trust_remote_code)
-        return pack_labelled(encoder.examples(rows, self.max_length), self.max_length, alone=has_alibi(config))
+        encoded = encoder.examples(rows, self.max_length)
+        return pack_labelled(encoded, self.max_length, alone=has_alibi(self.module.base_config))
 
     def _documents(self, records: Iterable[Record], notes: Counter[str]) -> Iterator[list[int]]:
         if (end := self.tokenizer.eos_token_id) is None:

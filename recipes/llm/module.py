@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
@@ -113,6 +113,10 @@ class LLMModule(RecipeModule):
     @property
     def base_name(self) -> Any:
         return self.adapter_config.base_model_name_or_path if self.adapter_config else self.model_name_or_path
+
+    @cached_property
+    def base_config(self) -> Any:
+        return AutoConfig.from_pretrained(self.base_name, trust_remote_code=self.trust_remote_code)
 
     @property
     def tokenizer_name(self) -> Any:

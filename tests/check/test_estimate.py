@@ -117,3 +117,15 @@ def test_bert_large_takes_little_of_the_hosts_memory():
     ((output, kilobytes),) = fork_ranks(run, ranks=1)
     assert output.count("It fits.") == 2
     assert kilobytes < 4_000_000
+
+
+def test_the_one_time_check_of_fused_attention_is_no_work_of_a_step(capfd):
+    Path("attend.py").write_text(
+        "import lightning as L, torch\n"
+        "class Model(L.LightningModule):\n"
+        "    def predict_step(self, x):\n"
+        "        torch.nn.functional.scaled_dot_product_attention(x, x, x)\n"
+        "L.Trainer(accelerator='hpu', devices=1, logger=False).predict(Model(), iter([torch.ones(2, 4, 64, 16)]))\n"
+    )
+    assert _command.main(["estimate", "--json", "attend.py"]) == 0
+    assert json.loads(capfd.readouterr().out)["per_step"]["matrix_flops"] == 4 * 2 * 4 * 64 * 64 * 16

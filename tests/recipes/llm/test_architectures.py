@@ -18,7 +18,7 @@ KINDS = sorted(
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_prompts_and_documents_get_what_they_get_alone(kind, monkeypatch):
-    monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", 24 * 10)
+    monkeypatch.setattr(loss, "_LEAST_TOKENS", 10)
     ours = copy.deepcopy(reference := architectures.model(kind))
     experts.use_fixed_shapes(ours)
     architectures.check_generation(reference, ours)
@@ -40,8 +40,8 @@ def test_experts_and_windows_on_a_card_make_the_host_wait_for_nothing(kind, lazy
 
 def test_chunks_of_logits_give_the_same_gradients(monkeypatch):
     model, tokens, gradients = architectures.model("gemma2"), torch.randint(24, (3, 8)), []
-    for limit in (1000, 24 * 5):
-        monkeypatch.setattr(loss, "_LOGITS_AT_ONCE", limit)
+    for limit in (1000, 5):
+        monkeypatch.setattr(loss, "_LEAST_TOKENS", limit)
         losses, _ = loss.causal_losses(model, {"input_ids": tokens}, tokens.roll(1))
         gradients.append(torch.autograd.grad(losses.sum(), list(model.parameters())))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
