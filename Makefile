@@ -34,5 +34,6 @@ lint: setup
 	$(PY) -m ruff format --check .
 	$(PY) -m mypy
 
+# glibc keeps freed memory, as a device's allocator does. Otherwise page faults decide the shorter comparisons.
 bench: setup
-	$(PY) -m benchmarks $(ARGS)
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(PY) -m benchmarks $(ARGS)

@@ -22,6 +22,10 @@ from .text_training import recipe_seconds, transformers_seconds
 
 NAME = "google-t5/t5-small"
 T5_3B = {"d_model": 1024, "d_kv": 128, "d_ff": 16384, "num_layers": 24, "num_heads": 32}
+_BUCKETS = (
+    (4, 2),
+    (64, 16),
+)  # the default, which suits a card; and every multiple of 8, for a device that never compiles
 
 
 class _Docstrings(T5DataModule):
@@ -34,50 +38,54 @@ class _Docstrings(T5DataModule):
 
 
 def run(device: str) -> Iterator[Result]:
-    is_cpu = device == "cpu"
-    source, target, count, batch_size = (512, 128, 24, 4) if is_cpu else (1024, 128, 96, 4)
-    data = _Docstrings(count, max_source_length=source, max_target_length=target, batch_size=batch_size)
-    rows = [{"input_ids": row["source"], "labels": row["target"]} for row in data.samples("train")]
     torch.manual_seed(0)
-    kind = T5ForConditionalGeneration
-    start = kind.from_pretrained(NAME) if is_cpu else kind(T5Config(decoder_start_token_id=0, **T5_3B))
-    dynamic = DataCollatorForSeq2Seq(data.tokenizer)
+    kind, is_cpu = T5ForConditionalGeneration, device == "cpu"
+    model = kind.from_pretrained(NAME) if is_cpu else kind(T5Config(decoder_start_token_id=0, **T5_3B))
+    docstrings = partial(_Docstrings, max_source_length=512 if is_cpu else 1024, max_target_length=128, batch_size=4)
+    yield _compare(model, docstrings(24 if is_cpu else 96), device, is_grouped=False)
+    for sources, targets in _BUCKETS:  # with fewer texts, Transformers would hardly group them
+        yield _compare(model, docstrings(96, source_buckets=sources, target_buckets=targets), device, is_grouped=True)
 
-    def full(some: list[Any]) -> dict[str, Any]:
-        batch = DataCollatorForSeq2Seq(data.tokenizer, padding="max_length", max_length=source)(some)
-        return {**batch, "labels": batch["labels"][:, :target].contiguous()}
+
+def _compare(model: Any, data: T5DataModule, device: str, *, is_grouped: bool) -> Result:
+    rows = [{"input_ids": row["source"], "labels": row["target"]} for row in data.samples("train")]
+    is_checkpointed = device != "cpu"
+
+    def collate(some: list[Any]) -> Any:
+        if is_grouped:
+            return DataCollatorForSeq2Seq(data.tokenizer)(some)
+        batch = DataCollatorForSeq2Seq(data.tokenizer, padding="max_length", max_length=data.max_source_length)(some)
+        return {**batch, "labels": batch["labels"][:, : data.max_target_length].contiguous()}
 
     # Grouping by length changes which texts share a step. So the rate is 0, and the sides must agree on the loss.
     def ours() -> Timed:
         module = T5Module(NAME, learning_rate=0.0)
-        module.model = copy.deepcopy(start).train()
-        if not is_cpu:
+        module.model = copy.deepcopy(model).train()
+        if is_checkpointed:
             module.model.gradient_checkpointing_enable({"use_reentrant": False})
         return Timed(None, recipe_seconds(module, data, device, bf16=False))
 
-    def theirs(collate: Any, sampling: str) -> Timed:
+    def theirs() -> Timed:
         options = {
-            "per_device_train_batch_size": batch_size,
+            "per_device_train_batch_size": data.batch_size,
             "learning_rate": 0.0,
-            "train_sampling_strategy": sampling,
-            "gradient_checkpointing": not is_cpu,
+            "train_sampling_strategy": "group_by_length" if is_grouped else "random",
+            "gradient_checkpointing": is_checkpointed,
         }
         kinds = Seq2SeqTrainer, Seq2SeqTrainingArguments
-        return Timed(collate, transformers_seconds(*kinds, copy.deepcopy(start), rows, collate, device, **options))
+        return Timed(None, transformers_seconds(*kinds, copy.deepcopy(model), rows, collate, device, **options))
 
     @torch.no_grad()
-    def check(_: None, collate: Any) -> None:
+    def check(*_: None) -> None:
         module, batch = T5Module(NAME), next(iter(data.train_dataloader()))
-        module.model = start.eval()
+        module.model = model.eval()
         losses, counts = module.losses(batch)
-        expected = start(**collate([rows[position] for position in batch.positions])).loss
+        expected = model(**collate([rows[position] for position in batch.positions])).loss
         torch.testing.assert_close(losses.sum() / counts.sum(), expected, rtol=1e-4, atol=0)
 
     shapes = len({(batch.data["input_ids"].shape, batch.data["labels"].shape) for batch in data.train_dataloader()})
-    sides = (
-        ("padding to full length", full, "random", 1.5),
-        ("batches grouped by length", dynamic, "group_by_length", 1),
+    baseline = "batches grouped by length" if is_grouped else "padding to full length"
+    ratios = compare(ours, theirs, check=check, device=device, rounds=3)
+    return Result(
+        f"T5 in {shapes} shapes over `Seq2SeqTrainer` with {baseline}", ratios, at_least=1 if is_grouped else 1.5
     )
-    for name, collate, sampling, target_ratio in sides:
-        ratios = compare(ours, partial(theirs, collate, sampling), check=check, device=device, rounds=3)
-        yield Result(f"T5 in {shapes} shapes over `Seq2SeqTrainer` with {name}", ratios, at_least=target_ratio)

@@ -30,8 +30,8 @@ CARDS = {
 }
 # `python -m benchmarks.estimates.fit` prints these.
 FITS = {
-    "gaudi2": Fit(0.858, 0.784, 0.592, 3.74e-5, 9.22e-5),
-    "gaudi3": Fit(0.622, 0.731, 1, 3.75e-5, 4.51e-5),
+    "gaudi2": Fit(0.832, 0.741, 0.565, 3.7e-5, 8.7e-5),
+    "gaudi3": Fit(0.564, 0.68, 1, 3.77e-5, 4.25e-5),
 }
 RANGE = 0.6, 1.8
 IMAGE_SECONDS = 1.25e-3  # for one loader process to decode and augment an image
