@@ -129,3 +129,8 @@ def test_the_one_time_check_of_fused_attention_is_no_work_of_a_step(capfd):
     )
     assert _command.main(["estimate", "--json", "attend.py"]) == 0
     assert json.loads(capfd.readouterr().out)["per_step"]["matrix_flops"] == 4 * 2 * 4 * 64 * 64 * 16
+
+
+def test_a_model_so_small_that_its_operators_really_run(estimate):
+    """The host's GELU allocates through oneDNN."""
+    assert estimate(width=8, batch=4)["per_step"]["matrix_flops"] == 2 * 4 * (3 * 8 - 1) * 8 * 8

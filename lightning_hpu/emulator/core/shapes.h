@@ -17,26 +17,31 @@ namespace emulator {
 
 bool shapes_only = false;
 
+// Each block has its size in a header, since oneDNN frees by the address alone.
 struct UntouchedPages final : c10::Allocator {
-  struct Mapping {
-    void* start;
-    size_t bytes;
-  };
+  static constexpr size_t kHeader = 64, kLeastMapped = 1 << 16;
 
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device cpu(c10::kCPU);
-    if (bytes < (1 << 16)) {
-      void* data = bytes ? std::memset(std::aligned_alloc(64, (bytes + 63) / 64 * 64), 0, bytes) : nullptr;
-      return {data, data, &std::free, cpu};
-    }
-    void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (!bytes) return {nullptr, nullptr, &release, cpu};
+    const size_t size = kHeader + (bytes + kHeader - 1) / kHeader * kHeader;
+    void* start = size < kLeastMapped
+                      ? std::memset(std::aligned_alloc(kHeader, size), 0, size)
+                      : mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     TORCH_CHECK_WITH(OutOfMemoryError, start != MAP_FAILED, "This host gives no addresses for ", bytes, " bytes.");
-    const auto unmap = [](void* context) {
-      const std::unique_ptr<Mapping> mapping(static_cast<Mapping*>(context));
-      munmap(mapping->start, mapping->bytes);
-    };
-    return {start, new Mapping{start, bytes}, unmap, cpu};
+    *static_cast<size_t*>(start) = size;
+    void* data = static_cast<char*>(start) + kHeader;
+    return {data, data, &release, cpu};
   }
+  static void release(void* data) {
+    if (!data) return;
+    void* start = static_cast<char*>(data) - kHeader;
+    if (const size_t size = *static_cast<size_t*>(start); size < kLeastMapped)
+      std::free(start);
+    else
+      munmap(start, size);
+  }
+  c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 } untouched_pages;
 
