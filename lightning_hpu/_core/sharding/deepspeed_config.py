@@ -114,6 +114,10 @@ def reconcile(config: dict[str, Any], trainer: Any) -> None:
     clip = None if trainer.gradient_clip_algorithm == "value" else trainer.gradient_clip_val
     if (theirs := config.setdefault("gradient_clipping", clip or 0.0)) != clip and clip is not None:
         raise _contradiction("gradient_clipping", theirs, f"gradient_clip_val={clip}", "leave that out")
+    if not (isinstance(theirs, int | float) and theirs >= 0):
+        raise MisconfigurationException(
+            f'The DeepSpeed config sets "gradient_clipping" to {json.dumps(theirs)}. Give a norm, or 0 for no clipping.'
+        )
     if "train_batch_size" not in config:
         config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for DeepSpeed's logs; the loader decides
     # Take the optimizer that the module returns, also when it steps on the host.

@@ -72,6 +72,8 @@ def test_a_config_that_contradicts_the_trainer_is_refused_and_left_as_it_is(tmp_
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, 'precision="32-true"'),
         ({"gradient_accumulation_steps": 4}, {}, "accumulate_grad_batches=4"),
         ({"gradient_clipping": 1.0}, {"gradient_clip_val": 0.5}, "gradient_clip_val=0.5"),
+        ({"gradient_clipping": "1.0"}, {}, "0 for no clipping"),
+        ({"gradient_clipping": -1}, {}, "0 for no clipping"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}, {}, "configure_optimizers"),
     ):
         given = copy.deepcopy(config)
