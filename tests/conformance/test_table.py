@@ -108,7 +108,7 @@ def cases():
                     yield pytest.param(strategy, precision, lazy, marks=marks, id=f"{strategy}-{precision}-{mode}")
 
 
-@pytest.mark.parametrize(("strategy", "precision", "is_lazy"), cases())
+@pytest.mark.parametrize(("strategy", "precision", "is_lazy"), list(cases()))
 def test_each_cell_gives_the_references_result_or_a_refusal(strategy, precision, is_lazy):
     bench = Bench("hpu", strategy, precision, 1 if strategy == "hpu_single" else 2)
     found = {}
