@@ -39,8 +39,9 @@ _SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 1500mbit bu
 
 
 class MaskedLM(LightningModule):
-    def __init__(self, layers: int, width: int, vocabulary: int) -> None:
+    def __init__(self, layers: int, width: int, vocabulary: int, *, is_fused: bool = True) -> None:
         super().__init__()
+        self.is_fused = is_fused
         torch.manual_seed(0)
         sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4}
         self.model = BertForMaskedLM(BertConfig(vocab_size=vocabulary, num_hidden_layers=layers, **sizes))
@@ -52,7 +53,7 @@ class MaskedLM(LightningModule):
         return loss
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=True)
+        return torch.optim.AdamW(self.parameters(), lr=1e-4, fused=self.is_fused or None)
 
 
 class NoCommunication(DDPStrategy):

@@ -22,10 +22,8 @@ from .text_training import recipe_seconds, transformers_seconds
 
 NAME = "google-t5/t5-small"
 T5_3B = {"d_model": 1024, "d_kv": 128, "d_ff": 16384, "num_layers": 24, "num_heads": 32}
-_BUCKETS = (
-    (4, 2),
-    (64, 16),
-)  # the default, which suits a card; and every multiple of 8, for a device that never compiles
+# The default, which suits a card; and every multiple of 8, for a device that never compiles.
+_BUCKETS = ((4, 2), (64, 16))
 
 
 class _Docstrings(T5DataModule):

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 
 from benchmarks.estimates import architectures
 from benchmarks.estimates.architectures import CONFIGS
+from benchmarks.fast_ddp import HOST, MaskedLM
 from lightning_hpu import HPUDDPStrategy
 
 
@@ -74,10 +75,9 @@ class Updating(LightningModule):
 
 
 def _fit(module: LightningModule, batch: Any, devices: int = 1, precision: Any = "bf16-mixed", **options: Any) -> None:
-    strategy = HPUDDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False) if devices > 1 else "auto"
-    Trainer(accelerator="hpu", devices=devices, strategy=strategy, precision=precision, **options).fit(
-        module, iter([batch] * 3)
-    )
+    if devices > 1:
+        options.setdefault("strategy", HPUDDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False))
+    Trainer(accelerator="hpu", devices=devices, precision=precision, **options).fit(module, iter([batch] * 3))
 
 
 def _tokens(*shape: int) -> torch.Tensor:
@@ -106,6 +106,10 @@ if __name__ == "__main__":
             8,
             num_nodes=2,
         )
+    elif case.startswith("host-bound"):
+        strategy = {"strategy": "hpu_fast_ddp"} if case.endswith("fast") else {}
+        module = MaskedLM(HOST.layers, HOST.width, HOST.vocabulary, is_fused=False)
+        _fit(module, _tokens(*HOST.batch), 2, "32-true", **strategy)
     elif case.endswith("updating"):
         _fit(Updating(updates=case == "updating"), _tokens(2, 16), gradient_clip_val=1 if case == "updating" else None)
     else:

@@ -19,6 +19,7 @@ BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 Operator = torch._ops.OpOverload
 
+foreach_add_: Callable[..., None] = torch._foreach_add_
 foreach_clamp_max_ = torch._foreach_clamp_max_
 foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_mul = torch._foreach_mul

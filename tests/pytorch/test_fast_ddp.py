@@ -1,5 +1,7 @@
 """Two real ranks with different data must get the weights that plain PyTorch gets on the joined batch."""
 
+from collections import Counter
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanAbsoluteError
 
@@ -60,6 +63,16 @@ def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collec
     fit(model, accumulate_grad_batches=4, gradient_clip_val=0.1)
     assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2, accumulate=4, clip=0.1))
     assert len(gradient_collectives) == 2
+
+
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
 
 
 class Branches(Regression):
@@ -144,6 +157,32 @@ class TestSlices:
         peaks, model = [], Wide(net, lambda p: torch.optim.SGD(p, lr=0.1, foreach=False))
         fit(model)
         assert peaks[-1] < 2.2 * sum(p.nbytes for p in model.parameters())
+
+    @pytest.mark.parametrize("target", [("hpu", False)], ids=["eager"])
+    @pytest.mark.parametrize("is_sliced", [False, True])
+    def test_one_launch_fills_each_and_a_step_compiles_nothing(self, fit, is_sliced, request):
+        if is_sliced:
+            request.getfixturevalue("small_slices")
+        readings = []
+
+        class Counted(self.Deep):
+            def __init__(self):
+                super().__init__()
+                self.never = nn.Linear(8, 8)
+
+            def on_before_backward(self, loss):
+                self.watcher = Launches().__enter__()
+
+            def on_after_backward(self):
+                self.watcher.__exit__(None, None, None)
+                readings.append(
+                    (self.watcher.names["add_"], self.watcher.names["_foreach_add_"], counts().compilations)
+                )
+
+        model = Counted()
+        fit(model)
+        assert_same_weights(model, train_in_plain_pytorch(Counted(), ranks=2))
+        assert set(readings[2:]) == {(0, 7 if is_sliced else 1, readings[2][2])}
 
     def test_shared_and_unused_parameters(self, fit, small_slices):
         model = Branches()

@@ -56,10 +56,11 @@ class GradientAverager:
         self._cover(optimizers)
         self._in_backward = [flat for flat in self._buffers if any(map(_is_trained, flat.parameters))]
         for flat in self._in_backward:
-            flat.attach()
-        # Only the first buffer starts early, since all ranks must keep one order.
-        if surely_last and self._in_backward and (overlap := self._in_backward[0].overlap):
-            overlap.begin()
+            # Only the first starts early, since all ranks must keep one order.
+            if surely_last and flat is self._in_backward[0]:
+                flat.begin_last_pass()
+            else:
+                flat.attach()
 
     def after_backward(self, *, surely_last: bool) -> None:
         """Average now if the optimizer step is known to come next, and otherwise as soon as a gradient is used."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.gradients.overlap import Overlap
+from lightning_hpu._core.gradients.packing import Packing
 from lightning_hpu._core.gradients.slices import Slices
 from lightning_hpu._core.gradients.unused import UsageFlags, UsageInStore
 
@@ -29,7 +30,8 @@ class FlatGradients:
         # Views given out as zeros, with their version then. One whose version has moved on was used.
         self._blank: dict[int, int] = {}
         self._usage = UsageInStore(self._slices) if gapless else UsageFlags(self._slices)
-        self.overlap = Overlap(self._slices, parameters) if len(self._slices) > 1 else None
+        self._whole, self._packing = whole, Packing()
+        self._overlap = Overlap(self._slices, self._packing, parameters) if len(self._slices) > 1 else None
         self._knows_order = False
         self._next_order: list[Tensor] = []
         self._guarded_type = type("LocalGradient", (_LocalGradient,), {"average": weakref.WeakMethod(self.average)})
@@ -41,46 +43,64 @@ class FlatGradients:
 
     def learn_order(self) -> None:
         """On every rank, after `average`. A slice waits for all before it, so gradients should lie as they arrive."""
-        if self.overlap and not self._knows_order:
+        if self._overlap and not self._knows_order:
             self._knows_order = True
-            self._next_order = [self.parameters[index] for index in self.overlap.agreed_order()]
+            self._next_order = [self.parameters[index] for index in self._overlap.agreed_order()]
 
-    def attach(self) -> None:
+    def begin_last_pass(self) -> None:
+        """In place of `attach`, when `average` follows the backward pass."""
+        # Unpacked gradients take memory of their own. So the buffer must be small, or be packed slice by slice.
+        has_room = self._overlap.starts_early if self._overlap else not self._whole
+        self.attach(packs=has_room and not self.parameters[0].is_cpu)  # a CPU has no launches to save
+        if self._overlap:
+            self._overlap.begin()
+
+    def attach(self, *, packs: bool = False) -> None:
         """Make every gradient its view again, whatever `zero_grad` or the user did to it."""
-        if self.overlap and self._next_order:  # only now, since `zero_grad` has let go of the old slices
-            self.parameters, self._next_order = self._next_order, []
-            self._slices.lay_out(self.parameters)
-            self.overlap.watch(self.parameters)
-        if self._is_guarded:
-            self._guard(False)
+        self._reorder()
+        self._guard(False)
+        self._pack()
         self.is_averaged = False
-        missing = []
-        for index, (parameter, view) in enumerate(zip(self.parameters, self._views, strict=True)):
-            grad = parameter.grad
-            if grad is view:
-                continue
-            if grad is None:
+        missing, views = [], self._views
+        for index, (parameter, view) in enumerate(zip(self.parameters, views, strict=True)):
+            if parameter.grad is None:
                 missing.append(index)
-            else:
-                view.copy_(grad.detach().to_dense())
-            parameter.grad = view
-        if len(missing) == len(self._views):
+            elif parameter.grad is not view:
+                parameter.grad = view.copy_(parameter.grad.detach().to_dense())
+        if len(missing) == len(views):
             self._slices.zero()
         elif missing:
-            torch_internals.foreach_zero_([self._views[index] for index in missing])
+            torch_internals.foreach_zero_([views[index] for index in missing])
         for index in missing:
-            self._blank[index] = torch_internals.version(self._views[index])
+            parameter, view = self.parameters[index], views[index]
+            if packs and self._packing.admit(index, parameter, view):
+                self._blank.pop(index, None)
+            else:
+                parameter.grad, self._blank[index] = view, torch_internals.version(view)
+
+    def _reorder(self) -> None:
+        """Not before `zero_grad` has let go of the old slices, or both would be held at once."""
+        if self._overlap and self._next_order:
+            self.parameters, self._next_order = self._next_order, []
+            self._slices.lay_out(self.parameters)
+            self._overlap.watch(self.parameters)
+
+    def _pack(self) -> None:
+        for span in self._slices.spans:
+            self._packing.pack(span)
 
     def average(self) -> None:
         if self.is_averaged:
             return
-        if self.overlap:
-            self.overlap.end()
+        if self._overlap:
+            self._overlap.end()
+        self._pack()
         are_views = all(map(is_, map(_grad, self.parameters), self._views))
         if self._is_guarded or self._next_order or not are_views:
             self.attach()
         unused = self._unused()
         trainable = [index for index in unused if self.parameters[index].requires_grad]
+        self._packing.note_unused(self.parameters[index] for index in trainable)
         self._usage.report(trainable)
         self._slices.finish()
         used_elsewhere = self._usage.used_elsewhere(trainable) if trainable else set()
@@ -95,8 +115,8 @@ class FlatGradients:
 
     def release(self) -> None:
         """Leave the parameters with ordinary gradients."""
-        if self.overlap:
-            self.overlap.remove()
+        if self._overlap:
+            self._overlap.remove()
         self._guard(False)
         for index in self._unused():
             if self.parameters[index].grad is self._views[index]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hpu._core.distributed.store import Exchange
+from lightning_hpu._core.gradients.packing import Packing
 from lightning_hpu._core.gradients.slices import Slices
 
 
@@ -17,8 +18,8 @@ class Overlap:
     So the first pass is only watched, and a model that does this gets no early start.
     """
 
-    def __init__(self, slices: Slices, parameters: Sequence[Tensor]) -> None:
-        self._slices = slices
+    def __init__(self, slices: Slices, packing: Packing, parameters: Sequence[Tensor]) -> None:
+        self._slices, self._packing = slices, packing
         self._is_watching, self._passes, self._has_repeats = False, 0, False
         self._arrived: dict[int, None] = {}  # a set that keeps its order
         self._complete = 0  # how many gradients at the start of the buffer are final
@@ -39,6 +40,10 @@ class Overlap:
         seen = max(Exchange("arrivals").gather(list(self._arrived)), key=len)
         return list(dict.fromkeys([*seen, *range(len(self._parameters))]))
 
+    @property
+    def starts_early(self) -> bool:
+        return self._passes > 0 and not self._has_repeats
+
     def begin(self) -> None:
         self._is_watching, self._arrived, self._complete = True, {}, 0
 
@@ -51,7 +56,9 @@ class Overlap:
             hook.remove()
 
     def _arrive(self, index: int, parameter: Tensor) -> None:
-        if not self._is_watching or parameter.grad is not self._slices.views[index]:  # `create_graph` replaces it
+        # `create_graph` replaces a gradient.
+        is_replaced = index not in self._packing and parameter.grad is not self._slices.views[index]
+        if not self._is_watching or is_replaced:
             return
         if index in self._arrived:
             self._has_repeats = True
@@ -61,11 +68,13 @@ class Overlap:
                     " `checkpoint(..., use_reentrant=False)`, or pass `overlap=False` to the strategy."
                 )
         self._arrived[index] = None
-        if self._passes and not self._has_repeats:
+        if self.starts_early:
             # The last slice waits for the end, when it is known which parameters are unused.
             while self._complete < len(self._parameters) - 1 and self._is_final(self._complete):
                 self._complete += 1
-            self._slices.start(self._complete)
+            for span in self._slices.due(self._complete):
+                self._packing.pack(span)
+                self._slices.start_next()
 
     def _is_final(self, index: int) -> bool:
         return index in self._arrived or not self._parameters[index].requires_grad

@@ -24,6 +24,7 @@ class Slices:
 
     Attributes:
         views: Each parameter's gradient.
+        spans: The indices of each slice's gradients.
     """
 
     def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
@@ -40,9 +41,10 @@ class Slices:
         self._slices: list[Tensor] = []
         self.views: list[Tensor] = []
         self._ends = [len(parameters)] if self._whole else _ends([parameter.nbytes for parameter in parameters])
+        self.spans = [range(*pair) for pair in pairwise([0, *self._ends])]
         alignment, spare = (1, 0) if self._gapless else (_ALIGNMENT, len(parameters))
-        for start, end in pairwise([0, *self._ends]):
-            self._add_slice(parameters[start:end], alignment, spare if end == len(parameters) else 0)
+        for span in self.spans:
+            self._add_slice(parameters[span.start : span.stop], alignment, spare if span.stop == len(parameters) else 0)
 
     @property
     def flags(self) -> Tensor:
@@ -65,10 +67,12 @@ class Slices:
         for buffer in self._slices:
             buffer.zero_()
 
-    def start(self, ready: int) -> None:
-        """Start the slices that lie within the first `ready` gradients."""
-        for index in range(len(self._under_way), bisect_right(self._ends, ready)):
-            self._under_way.append(self._send(self._slices[index], async_op=True))
+    def due(self, ready: int) -> list[range]:
+        """The spans of the slices that have not started, and lie within the first `ready` gradients."""
+        return self.spans[len(self._under_way) : bisect_right(self._ends, ready)]
+
+    def start_next(self) -> None:
+        self._under_way.append(self._send(self._slices[len(self._under_way)], async_op=True))
 
     def has_started(self, gradient: int) -> bool:
         return bool(self._under_way) and gradient < self._ends[len(self._under_way) - 1]
@@ -77,7 +81,8 @@ class Slices:
         if len(self._slices) == 1:
             self._receive(*self._send(self._slices[0], async_op=False))
             return
-        self.start(self._ends[-1])
+        while len(self._under_way) < len(self._slices):
+            self.start_next()
         while self._under_way:
             self._receive(*self._under_way.pop(0))
 
