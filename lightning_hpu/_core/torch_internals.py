@@ -202,7 +202,8 @@ def with_parameters(module: nn.Module, parameters: dict[str, Any]) -> nn.Module:
     """A shallow copy of the module that has these parameters, and buffers of its own on the CPU."""
     stand_in = object.__new__(type(module))
     buffers = {name: buffer.to("cpu", copy=True) for name, buffer in module.named_buffers(recurse=False)}
-    vars(stand_in).update(vars(module), _parameters=module._parameters | parameters, _buffers=module._buffers | buffers)
+    parameters = {**module._parameters, **parameters}  # ZeRO 3 has a dict of its own there, on which `|` fails
+    vars(stand_in).update(vars(module), _parameters=parameters, _buffers=module._buffers | buffers)
     return stand_in
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy, emulator
+from lightning_hpu._core import stalls
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule
 from lightning_hpu_recipes.llm.packing import pack
 from tests.models import trainer
@@ -87,7 +88,14 @@ def test_two_sharded_cards_train_as_one_process_does(strategy, lora_rank):
     options = *FIT, f"--model.lora_rank={lora_rank}", "--model.gradient_checkpointing=true"
     tiny.run("fit", *options, "--data.batch_size=4", folder="one")
     options += "--data.batch_size=2", f"--trainer.strategy={strategy}"
-    fork_ranks(lambda: bool(tiny.run("fit", *options, accelerator="hpu", folder="two")), ranks=2)
+
+    def fuses_rms_norm():
+        names = set()
+        with stalls.OperatorWatcher(lambda operator, *_: names.add(operator.name())):
+            tiny.run("fit", *options, accelerator="hpu", folder="two")
+        return "hpu::rms_norm" in names
+
+    assert all(fork_ranks(fuses_rms_norm, ranks=2))
     assert metrics("two")["val_loss"] == pytest.approx(metrics("one")["val_loss"], rel=1e-4)
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-4, rtol=0)
 
