@@ -63,6 +63,40 @@ class Regression(LightningModule):
         return self.make_optimizer(self.parameters())
 
 
+class WithOwnExpert(Regression):
+    """Each rank has an expert and a running sum of its own, and tells DDP so."""
+
+    def __init__(self, of_rank=None):
+        super().__init__()
+        torch.manual_seed(rank() if of_rank is None else of_rank)
+        self.expert = nn.Linear(8, 8)
+        self.register_buffer("total", torch.randn(8))
+        self._ddp_params_and_buffers_to_ignore = ["expert.weight", "expert.bias", "total"]
+
+    def forward(self, x):
+        self.total += x.sum(0)
+        return self.expert(self.net(x))
+
+    def loss(self, batch, batch_idx=0, of_rank=0):
+        return F.mse_loss(self(batch[0]), batch[1])
+
+    @classmethod
+    def trained_in_plain_pytorch(cls, frozen_steps=0):
+        """This rank's model, of two."""
+        models = [cls(of_rank) for of_rank in range(2)]
+        models[1].net = models[0].net
+        optimizer = models[0].make_optimizer(nn.ModuleList(models).parameters())
+        for index, pair in enumerate(zip(batches(of_rank=0), batches(of_rank=1), strict=True)):
+            for model, batch in zip(models, pair, strict=True):
+                model.expert.requires_grad_(index >= frozen_steps)
+                model.loss(batch).backward()
+            for parameter in models[0].net.parameters():
+                parameter.grad /= 2
+            optimizer.step()
+            optimizer.zero_grad()
+        return models[rank()]
+
+
 def train_in_plain_pytorch(model, ranks=1, accumulate=1, clip=None, count=6, before_batch=None):
     """One process on the CPU, on the batches of all ranks together."""
     optimizer = model.configure_optimizers()

@@ -269,6 +269,11 @@ def retire_ddp(wrapper: Any) -> None:
     wrapper._remove_autograd_hooks()
 
 
+def names_ignored_by_ddp(module: nn.Module) -> set[str]:
+    # DDP's reducer spells a parameter of the root module with a leading dot.
+    return {name.removeprefix(".") for name in getattr(module, "_ddp_params_and_buffers_to_ignore", ())}
+
+
 def exclude_parameters_from_broadcast(module: Any) -> None:
     module._ddp_params_and_buffers_to_ignore = [name for name, _ in module.named_parameters()]
 

@@ -77,6 +77,5 @@ format_precision_config = fabric.strategies.deepspeed._format_precision_config
 init_dist_connection = fabric.utilities.distributed._init_dist_connection
 register_ddp_comm_hook = _module(pl, "overrides.distributed")._register_ddp_comm_hook
 set_num_threads_if_needed = fabric.utilities.distributed._set_num_threads_if_needed
-sync_module_states = _module(pl, "overrides.distributed")._sync_module_states
 update_properties = fabric.utilities.device_dtype_mixin._update_properties
 validate_deepspeed_folder = fabric.strategies.deepspeed._validate_checkpoint_directory

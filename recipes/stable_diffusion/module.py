@@ -49,6 +49,9 @@ class StableDiffusionModule(RecipeModule):
         sample_prompts: Drawn at each validation. By default, the first four validation captions.
     """
 
+    # SD3's table of positions never changes. Its 226 MB would be broadcast in every step.
+    _ddp_params_and_buffers_to_ignore = ("model.pos_embed.pos_embed",)
+
     def __init__(
         self,
         model_name_or_path: str | None = None,

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from lightning_hpu import emulator
 from lightning_hpu.fabric import GaudiConfig, HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy, SingleHPUStrategy
 from tests.fabric.loops import FUSED_EPS, assert_weights, fabric, model_and_optimizer, reference, tied, train, weights
-from tests.models import batches, mlp, rank
+from tests.models import WithOwnExpert, assert_same_weights, batches, mlp, rank
 
 CLIPPINGS = [
     {},
@@ -48,6 +48,14 @@ def test_two_cards_equal_plain_pytorch_on_the_joined_batch(lazy):
         check_against_plain_pytorch(strategy(), 2, tied)
         for clipping in CLIPPINGS:
             check_against_plain_pytorch(strategy(), 2, accumulate=3, **clipping)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("strategy", ["hpu_ddp", "hpu_fast_ddp"])
+def test_what_ddp_is_told_to_ignore_stays_with_its_rank(lazy, strategy):
+    run, net = fabric(strategy), WithOwnExpert()
+    train(run, *run.setup(net, net.configure_optimizers()))
+    assert_same_weights(net, WithOwnExpert.trained_in_plain_pytorch())
 
 
 @pytest.mark.hpu(ranks=2)

@@ -17,7 +17,17 @@ from torchmetrics import MeanAbsoluteError
 from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
 from lightning_hpu._core.gradients import GradientAverager, slices
 from lightning_hpu.emulator import counts
-from tests.models import Regression, assert_same_weights, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
+from tests.models import (
+    Regression,
+    WithOwnExpert,
+    assert_same_weights,
+    batches,
+    loader,
+    mlp,
+    rank,
+    train_in_plain_pytorch,
+    trainer,
+)
 from tests.processes import fork_ranks
 
 pytestmark = pytest.mark.hpu(ranks=2)
@@ -327,6 +337,26 @@ def test_every_rank_ends_with_the_buffers_of_rank_0(fit):
     for x, _ in batches(of_rank=0):
         reference(x)
     torch.testing.assert_close(list(model.buffers()), list(reference.buffers()))
+
+
+@pytest.mark.parametrize("strategy", ["fast_ddp", "ddp"])
+def test_what_ddp_is_told_to_ignore_stays_with_its_rank(fit, strategy):
+    model = WithOwnExpert()
+    fit(model, strategy=strategy)
+    assert_same_weights(model, WithOwnExpert.trained_in_plain_pytorch())
+
+
+@pytest.mark.parametrize("strategy", ["fast_ddp", "ddp"])
+def test_an_ignored_layer_stays_with_its_rank_when_it_is_unfrozen(fit, strategy):
+    class Unfreezing(WithOwnExpert):
+        def training_step(self, batch, batch_idx):
+            self.expert.requires_grad_(batch_idx >= 2)
+            return super().training_step(batch, batch_idx)
+
+    model = Unfreezing()
+    model.expert.requires_grad_(False)
+    fit(model, strategy=strategy)
+    assert_same_weights(model, WithOwnExpert.trained_in_plain_pytorch(frozen_steps=2))
 
 
 def test_logging_and_torchmetrics_cover_all_ranks(fit):

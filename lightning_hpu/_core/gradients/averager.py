@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_hpu._core.distributed import replicas
 from lightning_hpu._core.gradients.flat import FlatGradients
 
 _is_trained = attrgetter("requires_grad")
@@ -39,6 +40,7 @@ class GradientAverager:
     ) -> None:
         self._wire_dtype, self._whole, self._gapless = wire_dtype, whole, gapless
         self._depth = {id(parameter): depth for depth, parameter in enumerate(forward_order)}
+        self._local: set[int] = set()
         self._buffers: list[FlatGradients] = []
         self._owned: dict[Optimizer, list[FlatGradients]] = {}
         self._members: dict[int, Tensor] = {}
@@ -50,7 +52,9 @@ class GradientAverager:
         has_collectives = any(isinstance(module, nn.SyncBatchNorm) for module in model.modules())
         # In lazy mode each collective would cut the backward graph, and the bridge is quicker without gaps.
         whole = not overlap or has_collectives or lazy
-        return cls(wire_dtype, whole=whole, forward_order=model.parameters(), gapless=lazy)
+        averager = cls(wire_dtype, whole=whole, forward_order=model.parameters(), gapless=lazy)
+        averager._local = replicas.local_parameters(model)
+        return averager
 
     def before_backward(self, optimizers: Sequence[Optimizer], *, surely_last: bool = False) -> None:
         self._cover(optimizers)
@@ -92,15 +96,18 @@ class GradientAverager:
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
-                    if id(parameter) not in self._members and parameter.requires_grad:
+                    if id(parameter) not in self._members and self._needs_room(parameter):
                         self._lay_out(optimizers)
                         return
+
+    def _needs_room(self, parameter: Tensor) -> bool:
+        return parameter.requires_grad and id(parameter) not in self._local
 
     def _lay_out(self, optimizers: Sequence[Optimizer]) -> None:
         owners: dict[Tensor, list[Optimizer]] = {}
         for optimizer in optimizers:
             for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
-                if parameter.requires_grad or id(parameter) in self._members:
+                if self._needs_room(parameter) or id(parameter) in self._members:
                     owners.setdefault(parameter, []).append(optimizer)
         groups: dict[Any, list[Tensor]] = {}
         for parameter, its_owners in owners.items():

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import bridge
-from lightning_hpu._core.distributed import buffers
+from lightning_hpu._core.distributed import replicas
 from lightning_hpu._core.gradients.averager import GradientAverager, check_wire_dtype
 from lightning_hpu.config import GaudiConfig
 
@@ -71,7 +71,7 @@ class HPUFastDDPStrategy(CardHooks, RankHooks, DDPStrategy):
 
     @override
     def wrap(self, module: nn.Module) -> nn.Module:
-        buffers.broadcast([*module.parameters(), *module.buffers()])
+        replicas.broadcast(module, parameters=True)
         averager = GradientAverager.for_model(module, self._wire_dtype, overlap=self._overlap, lazy=bridge.is_lazy())
         replica = _Replica(module, averager)
         self._replicas.append(weakref.ref(replica))
@@ -84,11 +84,11 @@ class HPUFastDDPStrategy(CardHooks, RankHooks, DDPStrategy):
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         # Of several models, as in a GAN, only some will step. So each is averaged when its gradients are first used.
         is_only_model = len(self._replicas) == 1
-        replicas = self._live_replicas()
-        for replica in replicas:
+        live = self._live_replicas()
+        for replica in live:
             replica.averager.before_backward([replica.weights], surely_last=is_only_model and replica.syncs)
         super().backward(tensor, module, *args, **kwargs)
-        for replica in replicas:
+        for replica in live:
             if replica.syncs:
                 replica.averager.after_backward(surely_last=is_only_model)
 
@@ -124,7 +124,7 @@ class _Replica(Wrapper):
         super().__init__()
         self.module, self.averager = module, averager
         self.weights: Any = _Weights(module)
-        self.saved_buffers = buffers.SavedBuffers(module)
+        self.saved_buffers = replicas.SavedBuffers(module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)

@@ -5,7 +5,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.distributed import buffers
+from lightning_hpu._core.distributed import replicas
 
 from .._lightning import DDPStrategy, register_ddp_comm_hook
 from .card_hooks import CardHooks
@@ -42,14 +42,16 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
         if not self.model.automatic_optimization and not self._ddp_kwargs.get("static_graph"):
             # With several optimizers, each backward pass reaches only some of the parameters.
             self._ddp_kwargs.setdefault("find_unused_parameters", True)
-        self._averaged = {id(p): p for p in self.model.parameters() if p.requires_grad}
+        self._local = replicas.local_parameters(self.model)
+        self._averaged = {id(p): p for p in self.model.parameters() if p.requires_grad and id(p) not in self._local}
         super().configure_ddp()
 
     def _unfrozen(self) -> Iterator[Tensor]:
         """DDP averages only the parameters that were trained when it wrapped the model."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                yield from (p for p in group["params"] if p.requires_grad and id(p) not in self._averaged)
+                left_out = (p for p in group["params"] if p.requires_grad and id(p) not in self._averaged)
+                yield from (p for p in left_out if id(p) not in self._local)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -74,8 +76,7 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
     def share_buffers(self) -> None:
         """DDP would do so in its next forward pass, which a rank without validation data never makes."""
         if self.model.broadcast_buffers:
-            ignored = self.model.parameters_to_ignore
-            buffers.broadcast(buffer for name, buffer in self.model.module.named_buffers() if name not in ignored)
+            super().share_buffers()
         self.model.require_forward_param_sync = False
 
     @override

@@ -11,7 +11,7 @@ from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import bridge, connector
-from lightning_hpu._core.distributed import buffers
+from lightning_hpu._core.distributed import replicas
 from lightning_hpu._core.gradients.averager import GradientAverager, check_wire_dtype
 
 from .._lightning import (
@@ -22,7 +22,6 @@ from .._lightning import (
     Precision,
     default_pg_timeout,
     is_overridden,
-    sync_module_states,
 )
 from .card_hooks import CardHooks
 from .rank_hooks import RankHooks
@@ -75,14 +74,14 @@ class FastDDPStrategy(DDPStrategy):
         )
         self._gradients = GradientAverager(wire_dtype)
         self._wire_dtype, self._broadcast_buffers, self._overlap = wire_dtype, broadcast_buffers, overlap
-        self._saved_buffers: buffers.SavedBuffers | None = None
+        self._saved_buffers: replicas.SavedBuffers | None = None
         self._is_accumulating = False
         self._has_stepped = False
 
     @override
     def configure_ddp(self) -> None:
         assert self.model is not None
-        sync_module_states(self.model)
+        replicas.broadcast(self.model, parameters=True)
         may_edit_gradients = is_overridden("backward", self.lightning_module)
         self._gradients = GradientAverager.for_model(
             self.model,
@@ -91,7 +90,7 @@ class FastDDPStrategy(DDPStrategy):
             lazy=self.root_device.type == "hpu" and bridge.is_lazy(),
         )
         if self._broadcast_buffers:
-            self._saved_buffers = buffers.SavedBuffers(self.model)
+            self._saved_buffers = replicas.SavedBuffers(self.model)
 
     @override
     @contextmanager
@@ -140,7 +139,7 @@ class FastDDPStrategy(DDPStrategy):
     def share_buffers(self) -> None:
         assert self.model is not None
         if self._broadcast_buffers:
-            buffers.broadcast(self.model.buffers())
+            replicas.broadcast(self.model)
 
     @override
     def teardown(self) -> None:

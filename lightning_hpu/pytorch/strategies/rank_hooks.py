@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_hpu._core.distributed import buffers, collectives
+from lightning_hpu._core.distributed import collectives, replicas
 
 from .._lightning import DDPStrategy, reset_seed
 from .launcher import SpawningLauncher, SupervisingLauncher, choose_launcher, join_process_group
@@ -36,7 +36,7 @@ class RankHooks(DDPStrategy):
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, before validation and after training."""
         assert self.lightning_module is not None
-        buffers.broadcast(self.lightning_module.buffers())
+        replicas.broadcast(self.lightning_module)
 
     @override
     def on_train_end(self) -> None:

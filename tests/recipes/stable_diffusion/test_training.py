@@ -50,6 +50,15 @@ def test_caches_batches_cards_and_checkpointing_change_no_result(saved, album, f
     assert not list(Path().glob("cache-*"))
 
 
+def test_a_step_of_sd3_sends_only_its_gradients(saved, album):
+    def collectives():
+        counts, run = CountsPerBatch(), {"max_epochs": 1, "limit_val_batches": 0, **QUIET}
+        fit(Trainer(accelerator="hpu", devices=2, callbacks=counts, **run), saved("sd3"), album, {"batch_size": 1})
+        return [batch.collectives for batch in counts.batches[1:3]]
+
+    assert fork_ranks(collectives, ranks=2, lazy=True) == [[1, 1], [1, 1]]
+
+
 @pytest.mark.hpu
 @pytest.mark.parametrize(
     ("family", "data", "options"),
