@@ -273,6 +273,76 @@ def test_manual_accumulation_averages_once_per_step_and_before_any_clipping(fit,
     assert {type(p.grad) for p in model.parameters()} <= {torch.Tensor, type(None)}
 
 
+class TestParametersOutsideTheOptimizers:
+    class StepsItsOwn(Regression):
+        """The last layer has an optimizer that the Trainer does not know, which also holds an unused layer."""
+
+        def __init__(self):
+            super().__init__()
+            self.never = nn.Linear(8, 8)
+
+        def configure_optimizers(self):
+            self.own = self.make_optimizer([*self.net[2].parameters(), *self.never.parameters()])
+            return self.make_optimizer(self.net[0].parameters())
+
+        def step_own(self):
+            self.own.step()
+            self.own.zero_grad()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0:
+                self.step_own()
+
+    @staticmethod
+    def reference(accumulate=1):
+        model = Regression()
+        model.never = nn.Linear(8, 8)
+        return train_in_plain_pytorch(model, ranks=2, accumulate=accumulate)
+
+    @pytest.mark.parametrize("accumulate", [1, 2])
+    def test_they_are_averaged_as_in_ddp(self, fit, accumulate, small_slices):
+        model = self.StepsItsOwn()
+        fit(model, accumulate_grad_batches=accumulate)
+        assert_same_weights(model, self.reference(accumulate))
+
+    def test_also_when_the_trainer_has_no_optimizer(self, fit):
+        class ByHand(Regression):
+            def configure_optimizers(self):
+                return None
+
+            def training_step(self, batch):
+                self.zero_grad()
+                self.manual_backward(self.loss(batch))
+                for parameter in self.parameters():
+                    parameter.data -= 0.1 * parameter.grad
+
+        model = ByHand()
+        model.automatic_optimization = False
+        fit(model)
+        reference = Regression(make_optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
+        assert_same_weights(model, train_in_plain_pytorch(reference, ranks=2))
+
+    def test_the_trainers_optimizer_can_take_them_over(self, fit, gradient_collectives):
+        class HandsOver(self.StepsItsOwn):
+            def step_own(self):
+                super().step_own()
+                if self.global_step == 3:
+                    self.trainer.optimizers[0].add_param_group(self.own.param_groups.pop())
+                    self.trainer.optimizers[0].state.update(self.own.state)
+
+        model = HandsOver()
+        fit(model)
+        assert_same_weights(model, self.reference())
+        assert len(gradient_collectives) == 3 * 2 + 3
+
+    def test_a_teacher_that_gets_no_gradient_costs_nothing(self, fit, gradient_collectives):
+        model = Regression()
+        model.teacher = nn.Linear(64, 64)
+        model.configure_optimizers = lambda: torch.optim.SGD(model.net.parameters())
+        fit(model)
+        assert len(gradient_collectives) == 6 and sum(gradient_collectives) < model.teacher.weight.nbytes
+
+
 class GAN(LightningModule):
     def __init__(self, toggle=False):
         super().__init__()

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_hpu._core.distributed import replicas
 from lightning_hpu._core.gradients.flat import FlatGradients
+from lightning_hpu._core.gradients.unowned import UnownedGradients
 
 _is_trained = attrgetter("requires_grad")
 
@@ -41,10 +42,12 @@ class GradientAverager:
         self._wire_dtype, self._whole, self._gapless = wire_dtype, whole, gapless
         self._depth = {id(parameter): depth for depth, parameter in enumerate(forward_order)}
         self._local: set[int] = set()
+        self._trainable: list[Tensor] = []
         self._buffers: list[FlatGradients] = []
         self._owned: dict[Optimizer, list[FlatGradients]] = {}
         self._members: dict[int, Tensor] = {}
         self._in_backward: list[FlatGradients] = []
+        self._unowned: UnownedGradients | None = None
 
     @classmethod
     def for_model(cls, model: nn.Module, wire_dtype: torch.dtype, *, overlap: bool, lazy: bool) -> "GradientAverager":
@@ -54,6 +57,7 @@ class GradientAverager:
         whole = not overlap or has_collectives or lazy
         averager = cls(wire_dtype, whole=whole, forward_order=model.parameters(), gapless=lazy)
         averager._local = replicas.local_parameters(model)
+        averager._trainable = list(filter(averager._needs_room, model.parameters()))
         return averager
 
     def before_backward(self, optimizers: Sequence[Optimizer], *, surely_last: bool = False) -> None:
@@ -73,6 +77,10 @@ class GradientAverager:
                 flat.average()
             else:
                 flat.average_on_first_use()
+        if self._unowned is None:
+            left_out = (parameter for parameter in self._trainable if id(parameter) not in self._members)
+            self._unowned = UnownedGradients(left_out, self._wire_dtype, gapless=self._gapless)
+        self._unowned.average()
 
     def before_step(self, optimizer: Optimizer, optimizers: Sequence[Optimizer]) -> None:
         if optimizer not in self._owned:  # no backward pass went through `before_backward`
@@ -87,9 +95,14 @@ class GradientAverager:
             flat.is_averaged = False
 
     def release(self) -> None:
+        self._release_buffers()
+        self._trainable = []
+
+    def _release_buffers(self) -> None:
         for flat in self._buffers:
             flat.release()
         self._buffers, self._owned, self._members, self._in_backward = [], {}, {}, []
+        self._unowned = None
 
     def _cover(self, optimizers: Sequence[Optimizer]) -> None:
         """Lay the buffers out anew when a parameter joins. Frozen parameters that never trained take no room."""
@@ -112,7 +125,7 @@ class GradientAverager:
         groups: dict[Any, list[Tensor]] = {}
         for parameter, its_owners in owners.items():
             groups.setdefault((tuple(its_owners), parameter.dtype, parameter.device), []).append(parameter)
-        self.release()
+        self._release_buffers()
         for (group_owners, *_), group in groups.items():
             group.sort(key=lambda parameter: -self._depth.get(id(parameter), -1))
             self._buffers.append(FlatGradients(group, self._wire_dtype, whole=self._whole, gapless=self._gapless))

@@ -1,0 +1,35 @@
+"""The gradients of trainable parameters that none of the known optimizers holds."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_hpu._core.gradients.flat import FlatGradients
+
+
+class UnownedGradients:
+    """A module may update these at any time, so they are averaged after each backward pass, as in DDP.
+
+    They take no room until one has a gradient, since a large teacher that was left unfrozen never gets any.
+    """
+
+    def __init__(self, parameters: Iterable[Tensor], wire_dtype: torch.dtype, *, gapless: bool) -> None:
+        self._parameters, self._wire_dtype, self._gapless = list(parameters), wire_dtype, gapless
+        self._buffers: list[FlatGradients] = []
+
+    def average(self) -> None:
+        if not self._buffers and any(parameter.grad is not None for parameter in self._parameters):
+            self._lay_out()
+        for flat in self._buffers:
+            flat.attach()
+            flat.average()
+
+    def _lay_out(self) -> None:
+        groups: dict[Any, list[Tensor]] = {}
+        for parameter in self._parameters:
+            groups.setdefault((parameter.dtype, parameter.device), []).append(parameter)
+        self._buffers = [
+            FlatGradients(group, self._wire_dtype, whole=True, gapless=self._gapless) for group in groups.values()
+        ]
