@@ -61,7 +61,7 @@ def convert_parameters(
 
 @contextmanager
 def replacing(module: nn.Module) -> Iterator[None]:
-    """Notes which of the module's parameters are replaced meanwhile, for `update_optimizer`."""
+    """Notes which of the module's parameters are replaced meanwhile, for `successor`."""
     before = _parameters(module)
     yield
     for old, slots in before:
@@ -71,11 +71,17 @@ def replacing(module: nn.Module) -> Iterator[None]:
             _successors[old] = new
 
 
+def successor(parameter: Tensor) -> Tensor:
+    """What has replaced it in its model, or itself."""
+    current: Tensor = _successors.get(parameter, parameter)
+    return current
+
+
 def update_optimizer(optimizer: Optimizer) -> None:
     """Give an optimizer that was made before a move, or before sharding, the parameters that the model has now."""
     saved = optimizer.state_dict()
     for group in optimizer.param_groups:
-        group["params"][:] = [_successors.get(parameter, parameter) for parameter in group["params"]]
+        group["params"][:] = map(successor, group["params"])
     if optimizer.state:  # loading moves it to the parameters' device
         optimizer.load_state_dict(saved)
 

@@ -335,6 +335,14 @@ class TestParametersOutsideTheOptimizers:
         assert_same_weights(model, self.reference())
         assert len(gradient_collectives) == 3 * 2 + 3
 
+    def test_an_optimizer_from_before_the_move_leaves_none_outside(self, fit, gradient_collectives):
+        model = Regression()
+        optimizer = model.configure_optimizers()
+        model.configure_optimizers = lambda: optimizer
+        fit(model)
+        assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2))
+        assert len(gradient_collectives) == 6
+
     def test_a_teacher_that_gets_no_gradient_costs_nothing(self, fit, gradient_collectives):
         model = Regression()
         model.teacher = nn.Linear(64, 64)
@@ -410,8 +418,12 @@ def test_every_rank_ends_with_the_buffers_of_rank_0(fit):
 
 
 @pytest.mark.parametrize("strategy", ["fast_ddp", "ddp"])
-def test_what_ddp_is_told_to_ignore_stays_with_its_rank(fit, strategy):
+@pytest.mark.parametrize("is_optimizer_older", [False, True])
+def test_what_ddp_is_told_to_ignore_stays_with_its_rank(fit, strategy, is_optimizer_older):
     model = WithOwnExpert()
+    if is_optimizer_older:  # than the move to the card
+        optimizer = model.configure_optimizers()
+        model.configure_optimizers = lambda: optimizer
     fit(model, strategy=strategy)
     assert_same_weights(model, WithOwnExpert.trained_in_plain_pytorch())
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from lightning_hpu._core.distributed import replicas
 from lightning_hpu._core.gradients.flat import FlatGradients
 from lightning_hpu._core.gradients.unowned import UnownedGradients
+from lightning_hpu._core.parameters import successor
 
 _is_trained = attrgetter("requires_grad")
 
@@ -78,7 +79,9 @@ class GradientAverager:
             else:
                 flat.average_on_first_use()
         if self._unowned is None:
-            left_out = (parameter for parameter in self._trainable if id(parameter) not in self._members)
+            # In lazy mode, an optimizer that was made before the move holds other objects than the model.
+            held = set(map(successor, self._members.values()))
+            left_out = (parameter for parameter in self._trainable if parameter not in held)
             self._unowned = UnownedGradients(left_out, self._wire_dtype, gapless=self._gapless)
         self._unowned.average()
 
@@ -114,7 +117,7 @@ class GradientAverager:
                         return
 
     def _needs_room(self, parameter: Tensor) -> bool:
-        return parameter.requires_grad and id(parameter) not in self._local
+        return parameter.requires_grad and id(successor(parameter)) not in self._local
 
     def _lay_out(self, optimizers: Sequence[Optimizer]) -> None:
         owners: dict[Tensor, list[Optimizer]] = {}

@@ -6,6 +6,7 @@ from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.distributed import replicas
+from lightning_hpu._core.parameters import successor
 
 from .._lightning import DDPStrategy, register_ddp_comm_hook
 from .card_hooks import CardHooks
@@ -50,8 +51,8 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
         """DDP averages only the parameters that were trained when it wrapped the model."""
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                left_out = (p for p in group["params"] if p.requires_grad and id(p) not in self._averaged)
-                yield from (p for p in left_out if id(p) not in self._local)
+                left_out = (successor(p) for p in group["params"] if p.requires_grad and id(p) not in self._averaged)
+                yield from (p for p in left_out if id(p) not in self._averaged and id(p) not in self._local)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
