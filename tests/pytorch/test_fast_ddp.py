@@ -8,6 +8,7 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -271,6 +272,66 @@ def test_manual_accumulation_averages_once_per_step_and_before_any_clipping(fit,
     assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2, accumulate=3, clip=clip and 0.1))
     assert len(gradient_collectives) == 2
     assert {type(p.grad) for p in model.parameters()} <= {torch.Tensor, type(None)}
+
+
+class TestGradientsThatAreGivenOtherMemory:
+    class Rebinding(Regression):
+        """Assigns to `grad.data`, and leaves the values as they are."""
+
+        def __init__(self, when=None, chosen=slice(None)):
+            super().__init__(make_optimizer=lambda p: torch.optim.SGD(p, lr=0.1, weight_decay=0.1))
+            self.when, self.chosen = when, chosen
+            self.never = nn.Linear(8, 8)
+            self.net = self._modules.pop("net")  # the last, and so the first in the buffer
+
+        def rebind(self, when):
+            for parameter in list(self.net.parameters())[self.chosen] if when == self.when else ():
+                parameter.grad.data = parameter.grad.data * 1
+
+        def on_fit_start(self):
+            for parameter in self.net.parameters() if self.when == "hook" else ():
+                parameter.register_post_accumulate_grad_hook(lambda p: setattr(p.grad, "data", p.grad * 1))
+
+        def on_after_backward(self):
+            self.rebind("after backward")
+
+        def on_before_optimizer_step(self, optimizer):
+            self.rebind("before the step")
+
+    @pytest.mark.parametrize("when", ["hook", "after backward", "before the step"])
+    def test_they_are_still_averaged(self, fit, when, small_slices):
+        model = self.Rebinding(when)
+        fit(model, accumulate_grad_batches=2)
+        assert_same_weights(model, train_in_plain_pytorch(self.Rebinding(), ranks=2, accumulate=2))
+
+    def test_so_is_the_first_of_the_buffer_alone(self, fit):
+        model = self.Rebinding("after backward", slice(-1, None))
+        fit(model, accumulate_grad_batches=2)
+        assert_same_weights(model, train_in_plain_pytorch(self.Rebinding(), ranks=2, accumulate=2))
+
+
+def test_a_bare_optimizer_steps_on_averaged_gradients_and_leaves_unused_parameters(fit, gradient_collectives):
+    class Bare(Branches):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers(use_pl_optimizer=False)
+            optimizer.zero_grad()
+            self.manual_backward(self.loss(batch, batch_idx, self.global_rank))
+            optimizer.step()
+
+    model = Bare()
+    model.automatic_optimization = False
+    fit(model)
+    assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2))
+    assert len(gradient_collectives) == 6
+
+
+def test_a_script_that_expects_ddps_wrapper_is_told_what_to_use(fit):
+    class Model(Regression):
+        def on_train_start(self):
+            self.trainer.model.no_sync()
+
+    with pytest.raises(MisconfigurationException, match="block_backward_sync"):
+        fit(Model())
 
 
 class TestParametersOutsideTheOptimizers:

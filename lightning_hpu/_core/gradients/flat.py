@@ -1,14 +1,14 @@
 """Gradients as views of one buffer."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter, is_
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
+from lightning_hpu._core.gradients.on_first_use import LocalGradient, average_before_bare_steps
 from lightning_hpu._core.gradients.overlap import Overlap
 from lightning_hpu._core.gradients.packing import Packing
 from lightning_hpu._core.gradients.slices import Slices
@@ -34,7 +34,7 @@ class FlatGradients:
         self._overlap = Overlap(self._slices, self._packing, parameters) if len(self._slices) > 1 else None
         self._knows_order = False
         self._next_order: list[Tensor] = []
-        self._guarded_type = type("LocalGradient", (_LocalGradient,), {"average": weakref.WeakMethod(self.average)})
+        self._guarded_type = type("LocalGradient", (LocalGradient,), {"average": weakref.WeakMethod(self.average)})
         self._is_guarded = False
 
     @property
@@ -60,6 +60,7 @@ class FlatGradients:
         self._reorder()
         self._guard(False)
         self._pack()
+        self._renew_views()
         self.is_averaged = False
         missing, views = [], self._views
         for index, (parameter, view) in enumerate(zip(self.parameters, views, strict=True)):
@@ -85,6 +86,14 @@ class FlatGradients:
             self._slices.lay_out(self.parameters)
             self._overlap.watch(self.parameters)
 
+    def _renew_views(self) -> None:
+        """An old view stays its parameter's gradient, for `attach` to copy, unless nothing has used it."""
+        for index in self._slices.views_to_renew():
+            parameter, view = self.parameters[index], self._views[index]
+            if self._blank.pop(index, None) == torch_internals.version(view) and parameter.grad is view:
+                parameter.grad = None
+            self._slices.renew_view(index, parameter)
+
     def _pack(self) -> None:
         for span in self._slices.spans:
             self._packing.pack(span)
@@ -96,7 +105,7 @@ class FlatGradients:
             self._overlap.end()
         self._pack()
         are_views = all(map(is_, map(_grad, self.parameters), self._views))
-        if self._is_guarded or self._next_order or not are_views:
+        if self._is_guarded or self._next_order or not are_views or self._slices.has_loose_views():
             self.attach()
         unused = self._unused()
         trainable = [index for index in unused if self.parameters[index].requires_grad]
@@ -111,6 +120,7 @@ class FlatGradients:
         self.is_averaged = True
 
     def average_on_first_use(self) -> None:
+        average_before_bare_steps()
         self._guard(not self.is_averaged)
 
     def release(self) -> None:
@@ -131,31 +141,3 @@ class FlatGradients:
             self._is_guarded = guarded
             for view in self._views:
                 view.__class__ = self._guarded_type if guarded else Tensor
-
-
-class _LocalGradient(Tensor):
-    """A gradient that is still this rank's own. Whatever uses its values has them averaged first.
-
-    In manual optimisation nobody knows whether a backward pass is the last before the step. Waiting for the step
-    would clip each rank's gradient separately; not waiting would average once per micro-batch.
-    """
-
-    average: ClassVar[Callable[[], Any]]
-
-    # What `zero_grad` does, and questions that are not about values.
-    _BLIND: ClassVar[set[Any]] = {
-        Tensor.zero_,
-        Tensor.detach_,
-        Tensor.requires_grad_,
-        torch_internals.foreach_zero_,
-        *(getattr(Tensor, name).__get__ for name in ("grad_fn", "device", "dtype", "shape", "is_sparse")),
-    }
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in cls._BLIND:
-            for kind in types:
-                if issubclass(kind, _LocalGradient):
-                    kind.average()()
-        with torch_internals.without_subclass_functions():
-            return func(*args, **(kwargs or {}))

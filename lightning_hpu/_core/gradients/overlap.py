@@ -58,7 +58,7 @@ class Overlap:
     def _arrive(self, index: int, parameter: Tensor) -> None:
         # `create_graph` replaces a gradient.
         is_replaced = index not in self._packing and parameter.grad is not self._slices.views[index]
-        if not self._is_watching or is_replaced:
+        if not self._is_watching or is_replaced or self._slices.is_loose(index):
             return
         if index in self._arrived:
             self._has_repeats = True

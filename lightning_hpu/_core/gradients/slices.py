@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_hpu._core import torch_internals
+
 _ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
 _LEAST_BYTES = 4 << 20  # for a smaller buffer, slices would pay more in latency than they hide
 _FIRST_SHARE, _LARGEST_SHARE = 1 / 128, 1 / 16
@@ -40,11 +42,13 @@ class Slices:
         """It lets go of any earlier slices before it allocates."""
         self._slices: list[Tensor] = []
         self.views: list[Tensor] = []
+        self._homes: list[tuple[Tensor, int]] = []  # each view's slice, and its offset there
         self._ends = [len(parameters)] if self._whole else _ends([parameter.nbytes for parameter in parameters])
         self.spans = [range(*pair) for pair in pairwise([0, *self._ends])]
         alignment, spare = (1, 0) if self._gapless else (_ALIGNMENT, len(parameters))
         for span in self.spans:
             self._add_slice(parameters[span.start : span.stop], alignment, spare if span.stop == len(parameters) else 0)
+        self.views = [_view(parameter, *home) for parameter, home in zip(parameters, self._homes, strict=True)]
 
     @property
     def flags(self) -> Tensor:
@@ -55,10 +59,26 @@ class Slices:
         *offsets, size = accumulate((p.numel() + -p.numel() % alignment for p in parameters), initial=0)
         buffer = parameters[0].new_zeros(max(size + spare, 1))
         self._slices.append(buffer)
-        for parameter, offset in zip(parameters, offsets, strict=True):
-            strides = torch.empty_like(parameter, device="meta").stride()  # keeps channels-last
-            # `.data` gives each view a version counter of its own.
-            self.views.append(buffer.as_strided(parameter.shape, strides, offset).data)
+        self._homes += [(buffer, offset) for offset in offsets]
+
+    def is_loose(self, index: int) -> bool:
+        """Whether `grad.data = ...` has given the view other memory."""
+        view, (buffer, offset) = self.views[index], self._homes[index]
+        if self._gapless:  # in lazy mode, a view's storage can lag behind its buffer's
+            return view.storage_offset() != offset
+        return not torch_internals.share_memory(view, buffer)
+
+    def has_loose_views(self) -> bool:
+        return any(map(self.is_loose, range(len(self.views))))
+
+    def views_to_renew(self) -> range:
+        if self.has_loose_views():
+            return range(len(self.views))
+        # Other memory has the offset 0 too. Renewing one view needlessly does no harm.
+        return range(0 if torch_internals.share_memory(self.views[0], self._slices[0]) else 1)
+
+    def renew_view(self, index: int, parameter: Tensor) -> None:
+        self.views[index] = _view(parameter, *self._homes[index])
 
     def __len__(self) -> int:
         return len(self._slices)
@@ -100,6 +120,11 @@ class Slices:
         wire.div_(self._ranks)  # only now: the lazy bridge's shortcut needs the buffer as its views have filled it
         if wire is not buffer:
             buffer.copy_(wire)
+
+
+def _view(parameter: Tensor, buffer: Tensor, offset: int) -> Tensor:
+    strides = torch.empty_like(parameter, device="meta").stride()  # keeps channels-last
+    return buffer.as_strided(parameter.shape, strides, offset).data  # `.data` has a version counter of its own
 
 
 def _ends(sizes: list[int]) -> list[int]:

@@ -43,7 +43,6 @@ class FastDDPStrategy(DDPStrategy):
     # The hooks of `RankHooks` that suit any device.
     _configure_launcher = RankHooks._configure_launcher
     reduce: Any = RankHooks.reduce
-    explain = RankHooks.explain
     on_train_end = RankHooks.on_train_end
 
     def __init__(
@@ -140,6 +139,14 @@ class FastDDPStrategy(DDPStrategy):
         assert self.model is not None
         if self._broadcast_buffers:
             replicas.broadcast(self.model)
+
+    def explain(self, error: Exception) -> str | None:
+        if not (isinstance(error, AttributeError) and error.obj is self.model and error.name in ("no_sync", "module")):
+            return None
+        return (
+            f"Fast DDP does not wrap the model, so `trainer.model` is the LightningModule and has no `{error.name}`."
+            ' `trainer.strategy.block_backward_sync()` does what `no_sync()` does. Or use `strategy="ddp"`.'
+        )
 
     @override
     def teardown(self) -> None:
