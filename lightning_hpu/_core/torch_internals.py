@@ -246,6 +246,12 @@ def tensor_hooks(tensor: Tensor) -> dict[str, Any]:
     return {name: hooks for name in _TENSOR_HOOKS if (hooks := getattr(tensor, name))}
 
 
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """Those of `register_hook`."""
+    if source._backward_hooks and target._backward_hooks is not source._backward_hooks:
+        target._backward_hooks = source._backward_hooks
+
+
 def empty_parameter_slot(module: nn.Module, name: str) -> None:
     """As setting it to None, without the module's own reaction to that."""
     module._parameters[name] = None

@@ -109,9 +109,27 @@ def editing_gradients(bench):
     class Editing(Model):
         def on_before_optimizer_step(self, optimizer):
             self.net.blocks[0].up.weight.grad.mul_(-3)
+            self.net.first.weight.grad.data = self.net.first.weight.grad.data * -2
+            self.net.last.weight.grad.div_(self.net.last.weight.grad.norm() * 2)
             nn.utils.clip_grad_norm_(self.parameters(), LIMIT)
 
     return bench.fit(Editing())
+
+
+@feature
+def gradient_hooks(bench):
+    """`register_hook` on parameters"""
+
+    class Hooked(Model):
+        def __init__(self):
+            super().__init__()
+            self.net.first.weight.register_hook(lambda gradient: gradient * -2)
+            self.net.blocks[0].up.weight.register_hook(torch.tril)
+
+        def on_train_start(self):
+            self.net.blocks[1].up.weight.register_hook(torch.triu)
+
+    return bench.fit(Hooked(), accumulate_grad_batches=2)
 
 
 @feature
@@ -217,6 +235,7 @@ def clamping(bench):
 
         def on_train_batch_end(self, *_):
             self.net.blocks[1].down.weight.data.mul_(0.9)
+            self.net.blocks[1].up.weight.data = self.net.blocks[1].up.weight.data * 0.8
 
     return bench.fit(Clamping())
 

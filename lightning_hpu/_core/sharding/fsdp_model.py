@@ -114,7 +114,11 @@ def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
 def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, Any]) -> None:
     _put_on_card(unit)
     originals = {parameter for part in unit.modules() for parameter in _own(part)} - whole
+    hooks = {name: torch_internals.tensor_hooks(p) for name, p in unit.named_parameters() if p in originals}
     fully_shard(unit, ignored_params=whole, **options)
+    for name, its_hooks in hooks.items():
+        for attribute, value in its_hooks.items():
+            setattr(unit.get_parameter(name), attribute, value)
     for parameter in originals:  # an optimizer that was made earlier would keep them all on the card
         parameter.data = parameter.new_empty(0)
 

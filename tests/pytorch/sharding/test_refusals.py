@@ -124,6 +124,18 @@ def test_the_command_line_sets_their_arguments(monkeypatch):
     assert list(fsdp._sharder.auto_wrap_policy) == [nn.Linear] and fsdp._sharder.state_dict_type == "sharded"
 
 
+@pytest.mark.hpu(ranks=2)
+def test_a_shard_takes_whole_values_as_its_data_but_no_other_type():
+    class Assigning(Regression):
+        def on_train_end(self):
+            self.net[0].weight.data = torch.eye(8, device=self.device)
+            assert torch.equal(self.net[0].weight.full_tensor().cpu(), torch.eye(8))
+            self.net[0].weight.data = self.net[0].weight.data.bfloat16()
+
+    with refused("the data of a torch.bfloat16 tensor"):
+        trainer(strategy="hpu_fsdp").fit(Assigning(), loader())
+
+
 @pytest.mark.hpu
 def test_deepspeed_names_a_misspelt_key_a_missing_optimizer_and_a_folder_of_pickles():
     with refused('Did you mean "gradient_clipping"?'):
