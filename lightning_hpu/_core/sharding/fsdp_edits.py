@@ -4,35 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import patching, torch_internals
 from lightning_hpu._core.sharding import fsdp_internals, shards
-
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-
-
-class DataAssignments(TorchFunctionMode):
-    """Within this context, `shard.data = values` copies them in. A `DTensor` would keep its old values."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not (func == _SET_DATA and isinstance(args[0], DTensor)):
-            return func(*args, **(kwargs or {}))
-        shard, values = args
-        if (shard.shape, shard.dtype) != (values.shape, values.dtype):
-            raise MisconfigurationException(
-                f"FSDP cannot give a sharded {shard.dtype} tensor of {list(shard.shape)} the data of a {values.dtype}"
-                f" tensor of {list(values.shape)}. Change the model before it is sharded, or use"
-                ' `strategy="hpu_fast_ddp"`.'
-            )
-        if isinstance(values, DTensor):
-            shard.detach().copy_(values.detach())
-        else:
-            shards.assign(shard, values)
-        return None
 
 
 class _GatheredParameter(nn.Parameter):

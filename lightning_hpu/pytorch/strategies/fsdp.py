@@ -16,7 +16,7 @@ from lightning_hpu._core import torch_internals
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.sharding import checkpoints, fsdp, fsdp_checkpoint
 from lightning_hpu._core.sharding.fsdp_checkpoint import Part
-from lightning_hpu._core.sharding.fsdp_edits import DataAssignments
+from lightning_hpu._core.sharding.fsdp_guard import ShardGuard
 from lightning_hpu._core.sharding.fsdp_model import Policy
 from lightning_hpu.config import GaudiConfig
 
@@ -150,7 +150,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         precision.gradient_access = fsdp.WholeScalars()
         precision.is_manual = not trainer.lightning_module.automatic_optimization
         self.runtime.keep_until_undone(averaging.on_whole_weights(trainer, self.model.reshard_all))
-        self.runtime.keep_until_undone(DataAssignments())
+        self.runtime.keep_until_undone(ShardGuard())
         # A backward pass of the user's own, as for a gradient penalty, leaves a graph that still needs the weights.
         self.model.reshard_after_backward(False)
 

@@ -136,6 +136,19 @@ def test_a_shard_takes_whole_values_as_its_data_but_no_other_type():
         trainer(strategy="hpu_fsdp").fit(Assigning(), loader())
 
 
+@pytest.mark.hpu(ranks=2)
+def test_the_norm_of_one_shard_is_not_given_as_that_of_the_weight():
+    class Reading(Regression):
+        def on_train_start(self):
+            norm = self.net[0].weight.norm()
+            assert norm.full_tensor().item() == pytest.approx(expected)
+            norm.item()
+
+    expected = Regression().net[0].weight.norm().item()
+    with refused("full_tensor()"):
+        trainer(strategy="hpu_fsdp").fit(Reading(), loader())
+
+
 @pytest.mark.hpu
 def test_deepspeed_names_a_misspelt_key_a_missing_optimizer_and_a_folder_of_pickles():
     with refused('Did you mean "gradient_clipping"?'):
