@@ -3,7 +3,7 @@
 In lazy mode a move makes new Parameter objects, which have neither the ties nor the hooks of the old ones.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,6 +13,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_hpu._core import bridge, torch_internals
@@ -98,6 +99,28 @@ def refuse_steps_on_replaced() -> None:
             )
 
     register_optimizer_step_pre_hook(check)
+
+
+def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Module]) -> list[RemovableHandle]:
+    """In lazy mode, `model.cpu()` and back leaves the optimizer with parameters that never get a gradient again."""
+
+    def held() -> Iterator[Tensor]:
+        return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+    def holds_any_of_the_models() -> bool:
+        current = {parameter for model in models for parameter in model.parameters()}
+        return any(successor(parameter) in current for parameter in held())
+
+    def check(*_: Any) -> None:
+        if all(parameter.grad is None for parameter in held()) and not holds_any_of_the_models():
+            raise MisconfigurationException(
+                "The optimizer holds none of the model's parameters any more, so nothing is trained. In lazy mode,"
+                " moving the model to the CPU and back replaces them. Leave it on the card, and copy what you need:"
+                " `{name: value.cpu() for name, value in model.state_dict().items()}`."
+            )
+
+    is_watched = isinstance(optimizer, Optimizer) and bridge.is_lazy() and holds_any_of_the_models()
+    return [optimizer.register_step_post_hook(check)] if is_watched else []
 
 
 def require_initialized(module: nn.Module) -> None:

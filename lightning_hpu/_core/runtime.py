@@ -116,7 +116,8 @@ class Runtime:
 
         for optimizer in optimizers:
             self.fuse(optimizer)
-            for hook in foreach.step_with(optimizer, self._models):
+            hooks = foreach.step_with(optimizer, self._models)
+            for hook in hooks + parameters.refuse_steps_after_a_round_trip(optimizer, self._models):
                 self._attached.enter_context(hook)
         bridge.mark_step()
 

@@ -1,5 +1,7 @@
 """In lazy mode a move replaces the parameters. Users must not notice."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -59,6 +61,24 @@ def test_hooks_attributes_and_an_optimizer_from_before_the_move_keep_working():
         reference.zero_grad()
         train_in_plain_pytorch(reference)
     assert_same_weights(model, reference)
+
+
+@pytest.mark.hpu(cards=0)
+@pytest.mark.parametrize("strategy", ["hpu_single", "hpu_fast_ddp"])
+def test_a_trip_to_the_cpu_between_steps_trains_on_or_is_refused(strategy, lazy):
+    class Travelling(Regression):
+        def on_train_batch_end(self, *_):
+            self.net.cpu().to(self.device)
+
+    def job():
+        model = Travelling()
+        with pytest.raises(MisconfigurationException, match="Leave it on the card") if lazy else nullcontext():
+            trainer(strategy=strategy).fit(model, loader())
+        if not lazy:
+            assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks))
+
+    ranks = 1 if strategy == "hpu_single" else 2
+    fork_ranks(job, ranks=ranks, lazy=lazy)
 
 
 def test_load_from_checkpoint():
