@@ -76,7 +76,7 @@ def differences(actual, expected, tolerance):
 def fails_in_an_old_library(name, strategy):
     """As docs/features.md says under "With the oldest versions"."""
     if strategy == "hpu_fsdp" and torch.__version__.startswith("2.9."):
-        return name.startswith(("Logging `grad_norm`", "`BaseFinetuning`"))
+        return name.startswith("`BaseFinetuning`")
     return strategy == "hpu_deepspeed_stage_3" and lightning.__version__.startswith("2.5.") and "summaries" in name
 
 

@@ -1,10 +1,13 @@
-"""`norm()` of a sharded tensor, which would be that of this rank's shard.
+"""`norm` of a sharded tensor.
 
-On a card PyTorch asks for the norm over no dimensions, meaning all of them, and `DTensor` takes that literally.
+On a card PyTorch takes an older operator for it than on CUDA. `DTensor` lacks that in torch 2.9, and later takes its
+empty list of dimensions, which means all of them, for none.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import torch
 from torch import Tensor
 from torch.library import Library
 
@@ -13,10 +16,19 @@ from lightning_hpu._core.kernels.dispatch import wrap
 
 
 def register(library: Library) -> None:
-    wrap(library, torch_internals.operator("aten::frobenius_norm.dim"), "AutogradHPU", _frobenius_norm)
+    for overload in ("ScalarOpt_dim", "ScalarOpt_dim_dtype"):
+        wrap(library, torch_internals.operator(f"aten::norm.{overload}"), "AutogradHPU", _norm)
 
 
-def _frobenius_norm(stock: Callable[..., Tensor], x: Tensor, dim: Sequence[int], keepdim: bool = False) -> Tensor:
-    is_sharded = hasattr(x, "placements")  # importing `DTensor` would slow every start
-    norm: Tensor = x.norm(2, keepdim=keepdim) if is_sharded and not dim else stock(x, dim, keepdim)
+def _norm(
+    stock: Callable[..., Tensor],
+    x: Tensor,
+    order: float | None,
+    dim: Sequence[int],
+    keepdim: bool = False,
+    **dtype: Any,
+) -> Tensor:
+    if not hasattr(x, "placements"):  # importing `DTensor` would slow every start
+        return stock(x, order, dim, keepdim, **dtype)
+    norm: Tensor = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim, **dtype)
     return norm
