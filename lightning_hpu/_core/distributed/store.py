@@ -43,9 +43,13 @@ class Exchange:
         store, turn = self._store, next(self._rounds)
         store.append(f"{turn}/values", json.dumps([dist.get_rank(), value]) + "\n")
         if store.add(f"{turn}/arrived", 1) == dist.get_world_size():
-            for key in ("values", "arrived", "complete"):  # all ranks are here, so they have read the last round
+            for key in ("values", "arrived", "complete", "readers", "read"):  # all ranks have left the last round
                 store.delete_key(f"{turn - 1}/{key}")
             store.set(f"{turn}/complete", "")
         store.wait([f"{turn}/complete"], self._timeout)
         by_rank = dict(map(json.loads, store.get(f"{turn}/values").splitlines()))
+        if store.add(f"{turn}/readers", 1) == dist.get_world_size():
+            store.set(f"{turn}/read", "")
+        if dist.get_rank() == 0:  # it may hold the store, and exit right after this
+            store.wait([f"{turn}/read"], self._timeout)
         return [by_rank[rank] for rank in sorted(by_rank)]
