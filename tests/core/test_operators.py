@@ -139,3 +139,16 @@ def test_cpu_tensors_never_notice():
         return [event.name for event in profile.events()]
 
     assert fork_ranks(operators) == fork_ranks(operators, cards=0)
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_each_spelling_of_a_norm_is_as_on_the_cpu(context, lazy):
+    def norms(x):
+        whole = x.norm(), x.norm(2), x.norm(1), x.norm(2, dtype=torch.float32)
+        return *whole, x.norm(dim=1), x.norm(math.inf, 0, True), x.log().norm(math.inf, 1)
+
+    x = torch.tensor([[3.0, -4.0], [0.0, 12.0]])
+    with context():
+        assert_as_on_cpu(norms, x)
+        if not lazy:
+            assert_as_on_cpu(norms, x, on_card=torch.compile(norms, backend="hpu_backend", fullgraph=True))

@@ -29,7 +29,7 @@ def register(library: Library) -> None:
         replace(library, f"a{name}", partial(_extreme, sign), when=_is_float, out="out")
         replace(library, f"{name}.dim", partial(_extreme_and_index, sign), when=_is_float, out=f"dim_{name}")
         replace(library, f"{name}imum", _extreme_of_two, when=_either_is_float, out="out")
-    for name in ("linalg_vector_norm", "norm.Scalar", "norm.ScalarOpt_dim"):
+    for name in ("linalg_vector_norm", "norm.Scalar"):
         replace(library, name, partial(_extreme, 1), when=_is_infinity_norm)
     for name in ("max_pool2d_with_indices", "max_pool3d_with_indices"):
         replace(library, name, _max_pool, when=_is_float)

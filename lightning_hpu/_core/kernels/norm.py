@@ -1,9 +1,10 @@
-"""`norm` of a sharded tensor.
+"""On a card `norm` takes an older operator than on CUDA. This sends two cases to the newer one, `linalg.vector_norm`.
 
-On a card PyTorch takes an older operator for it than on CUDA. `DTensor` lacks that in torch 2.9, and later takes its
+The infinity norm has its fix for NaN there. And `DTensor` lacks the older operator in torch 2.9, and later takes its
 empty list of dimensions, which means all of them, for none.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from lightning_hpu._core.kernels.dispatch import wrap
 
 def register(library: Library) -> None:
     for overload in ("ScalarOpt_dim", "ScalarOpt_dim_dtype"):
-        wrap(library, torch_internals.operator(f"aten::norm.{overload}"), "AutogradHPU", _norm)
+        for key in ("AutogradHPU", "HPU"):
+            wrap(library, torch_internals.operator(f"aten::norm.{overload}"), key, _norm)
 
 
 def _norm(
@@ -28,7 +30,8 @@ def _norm(
     keepdim: bool = False,
     **dtype: Any,
 ) -> Tensor:
-    if not hasattr(x, "placements"):  # importing `DTensor` would slow every start
+    is_sharded = hasattr(x, "placements")  # importing `DTensor` would slow every start
+    if not (is_sharded or order == math.inf):
         return stock(x, order, dim, keepdim, **dtype)
     norm: Tensor = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim, **dtype)
     return norm
