@@ -65,6 +65,10 @@ def _fork_ranks(function, folder, ranks, cards, lazy, env):
         except BaseException:
             (folder / f"{rank}.error").write_text(traceback.format_exc(limit=-12))
             sys.exit(1)
+        # Rank 0 holds the job's store, and a fork skips the barrier that a real process makes as it exits.
+        patience = time.monotonic() + 5
+        while rank == 0 and len(list(folder.glob("*.result"))) < ranks and time.monotonic() < patience:
+            time.sleep(0.01)
 
     processes = [multiprocessing.get_context("fork").Process(target=run, args=(rank,)) for rank in range(ranks)]
     for process in processes:

@@ -22,6 +22,8 @@ def test_rank_0_keeps_the_store_until_a_slow_rank_has_read_the_last_exchange():
         exchange = Exchange("test")
         if dist.get_rank() == 1:
             exchange._store = SlowReader(exchange._store)
-        return [exchange.gather(dist.get_rank() + turn) for turn in range(2)]
+        gathered = [exchange.gather(dist.get_rank() + turn) for turn in range(2)]
+        dist.destroy_process_group()
+        return gathered
 
     assert fork_ranks(job, ranks=3, cards=0) == [[[0, 1, 2], [1, 2, 3]]] * 3
