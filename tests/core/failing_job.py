@@ -42,4 +42,4 @@ if how == "rank 0 saves alone" and made.is_global_zero:
     made.save_checkpoint("alone.ckpt")
 if how == "rank 0 gathers alone" and made.is_global_zero:
     dist.all_gather_object([None, None], "never answered")
-print(f"rank {made.global_rank} is done")
+sys.stdout.write(f"rank {made.global_rank} is done\n")  # in one piece, since the ranks share a pipe
