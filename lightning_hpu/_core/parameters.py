@@ -78,6 +78,11 @@ def successor(parameter: Tensor) -> Tensor:
     return current
 
 
+def of_optimizers(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
+    """The parameters that they train, as the model now has them."""
+    return (successor(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
+
+
 def update_optimizer(optimizer: Optimizer) -> None:
     """Give an optimizer that was made before a move, or before sharding, the parameters that the model has now."""
     saved = optimizer.state_dict()
@@ -102,25 +107,24 @@ def refuse_steps_on_replaced() -> None:
 
 
 def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Module]) -> list[RemovableHandle]:
-    """In lazy mode, `model.cpu()` and back leaves the optimizer with parameters that never get a gradient again."""
-
-    def held() -> Iterator[Tensor]:
-        return (parameter for group in optimizer.param_groups for parameter in group["params"])
-
-    def holds_any_of_the_models() -> bool:
-        current = {parameter for model in models for parameter in model.parameters()}
-        return any(successor(parameter) in current for parameter in held())
+    """In lazy mode, `module.cpu()` and back leaves the optimizer with parameters that never get a gradient again."""
+    if not (isinstance(optimizer, Optimizer) and bridge.is_lazy()):
+        return []
+    places = [(old, *slots[0]) for model in models for old, slots in _parameters(model)]
 
     def check(*_: Any) -> None:
-        if all(parameter.grad is None for parameter in held()) and not holds_any_of_the_models():
-            raise MisconfigurationException(
-                "The optimizer holds none of the model's parameters any more, so nothing is trained. In lazy mode,"
-                " moving the model to the CPU and back replaces them. Leave it on the card, and copy what you need:"
-                " `{name: value.cpu() for name, value in model.state_dict().items()}`."
-            )
+        for old, owner, name in places:
+            new = torch_internals.own_parameters(owner).get(name)
+            if new is old or new is None or new.grad is None or new.grad is old.grad:
+                continue
+            if old in (held := set(of_optimizers([optimizer]))) and new not in held:
+                raise MisconfigurationException(
+                    f"The `{name}` of a {type(owner).__name__} was replaced, but the optimizer holds the old one, so it"
+                    " is not trained. In lazy mode, moving a module to the CPU and back does that. Leave it on the"
+                    " card, and copy what you need: `{name: value.cpu() for name, value in model.state_dict().items()}`."
+                )
 
-    is_watched = isinstance(optimizer, Optimizer) and bridge.is_lazy() and holds_any_of_the_models()
-    return [optimizer.register_step_post_hook(check)] if is_watched else []
+    return [optimizer.register_step_post_hook(check)]
 
 
 def require_initialized(module: nn.Module) -> None:

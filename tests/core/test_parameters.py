@@ -1,7 +1,5 @@
 """In lazy mode a move replaces the parameters. Users must not notice."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -63,22 +61,52 @@ def test_hooks_attributes_and_an_optimizer_from_before_the_move_keep_working():
     assert_same_weights(model, reference)
 
 
-@pytest.mark.hpu(cards=0)
-@pytest.mark.parametrize("strategy", ["hpu_single", "hpu_fast_ddp"])
-def test_a_trip_to_the_cpu_between_steps_trains_on_or_is_refused(strategy, lazy):
-    class Travelling(Regression):
-        def on_train_batch_end(self, *_):
-            self.net.cpu().to(self.device)
+TRIPS = {
+    "whole": lambda net: net.cpu().to("hpu"),
+    "part": lambda net: net[0].cpu().to("hpu"),
+    "type": lambda net: net[0].bfloat16().float(),
+}
 
+
+class Travelling(Regression):
+    def __init__(self, trip):
+        super().__init__()
+        self.trip = trip
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if batch_idx == 5:  # the last step, so that a refusal cannot come late
+            self.trip(self.net)
+
+
+@pytest.mark.hpu(cards=0)
+@pytest.mark.parametrize("strategy", ["hpu_single", "hpu_fast_ddp", "hpu_ddp"])
+def test_a_trip_to_the_cpu_or_another_type_trains_on_or_is_refused(strategy, lazy):
     def job():
-        model = Travelling()
-        with pytest.raises(MisconfigurationException, match="Leave it on the card") if lazy else nullcontext():
+        for name, trip in TRIPS.items():
+            model = Travelling(trip)
+            is_replaced = lazy and name != "type"
+            if is_replaced or strategy == "hpu_ddp":
+                with pytest.raises(MisconfigurationException, match="was replaced" if is_replaced else "no longer av"):
+                    trainer(strategy=strategy).fit(model, loader())
+                continue
             trainer(strategy=strategy).fit(model, loader())
-        if not lazy:
-            assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks))
+            plain = Travelling(trip if name == "type" else lambda _: None)
+            train_in_plain_pytorch(plain, ranks, before_batch=lambda i, _, m=plain: m.on_train_batch_start(None, i))
+            assert_same_weights(model, plain)
 
     ranks = 1 if strategy == "hpu_single" else 2
     fork_ranks(job, ranks=ranks, lazy=lazy)
+
+
+def test_a_replaced_parameter_that_the_optimizer_is_given_trains_on():
+    def replace(net, optimizer):
+        net[0].bias = nn.Parameter(net[0].bias.detach() + 1)
+        optimizer.add_param_group({"params": [net[0].bias]})
+
+    model, plain = Travelling(lambda net: replace(net, model.optimizers().optimizer)), Regression()
+    trainer().fit(model, loader())
+    train_in_plain_pytorch(plain, before_batch=lambda index, optimizer: index == 5 and replace(plain.net, optimizer))
+    assert_same_weights(model, plain)
 
 
 def test_load_from_checkpoint():

@@ -212,6 +212,35 @@ def test_fsdp_builds_a_model_from_the_meta_device():
 
 
 @pytest.mark.hpu(ranks=2)
+def test_ddp_refuses_a_converted_model_until_it_is_set_up_again(lazy):
+    run = fabric("hpu_ddp")
+    net, optimizer = model_and_optimizer()
+    first, stepper = run.setup(net, optimizer)
+    net.bfloat16().float()
+    with pytest.raises(MisconfigurationException, match="no longer averages"):
+        train(run, first, stepper)
+    optimizer.zero_grad()
+    net.load_state_dict(model_and_optimizer()[0].state_dict())
+    train(run, run.setup_module(net), stepper)
+    assert_weights(net, reference(2)[0])
+
+
+@pytest.mark.hpu(ranks=2)
+def test_a_layer_unfrozen_after_set_up_is_averaged_by_fast_ddp_and_warned_of_by_ddp(lazy, recwarn):
+    for strategy in ("hpu_fast_ddp", "hpu_ddp"):
+        run = fabric(strategy)
+        net, optimizer = model_and_optimizer()
+        net[0].requires_grad_(False)
+        model, optimizer = run.setup(net, optimizer)
+        net[0].requires_grad_(True)
+        train(run, model, optimizer)
+        is_warned = any("drift apart" in str(warning.message) for warning in recwarn)
+        assert is_warned == (strategy == "hpu_ddp" and rank() == 0)
+        if strategy == "hpu_fast_ddp":
+            assert_weights(model, reference(2)[0])
+
+
+@pytest.mark.hpu(ranks=2)
 def test_fast_ddp_keeps_buffers_and_lbfgs_equal_on_all_ranks(lazy):
     run = fabric("fast_ddp")
     net = mlp(nn.BatchNorm1d(8))

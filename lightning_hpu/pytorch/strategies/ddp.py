@@ -5,8 +5,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.distributed import replicas
-from lightning_hpu._core.parameters import successor
+from lightning_hpu._core.distributed import ddp_guard, replicas
+from lightning_hpu._core.parameters import of_optimizers
 
 from .._lightning import DDPStrategy, register_ddp_comm_hook
 from .card_hooks import CardHooks
@@ -46,13 +46,12 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
         self._local = replicas.local_parameters(self.model)
         self._averaged = {id(p): p for p in self.model.parameters() if p.requires_grad and id(p) not in self._local}
         super().configure_ddp()
+        ddp_guard.watch(self.model)
 
     def _unfrozen(self) -> Iterator[Tensor]:
         """DDP averages only the parameters that were trained when it wrapped the model."""
-        for optimizer in self.optimizers:
-            for group in optimizer.param_groups:
-                left_out = (successor(p) for p in group["params"] if p.requires_grad and id(p) not in self._averaged)
-                yield from (p for p in left_out if id(p) not in self._averaged and id(p) not in self._local)
+        left_out = (p for p in of_optimizers(self.optimizers) if id(p) not in self._averaged)
+        return (p for p in left_out if p.requires_grad and id(p) not in self._local)
 
     @override
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
@@ -64,6 +63,11 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
             torch_internals.retire_ddp(self.model)
             self.model = self.model.module
             self.configure_ddp()
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        ddp_guard.check(self.optimizers, averages_unfrozen=True)
+        super().pre_backward(closure_loss)
 
     @override
     def post_backward(self, closure_loss: Tensor) -> None:
