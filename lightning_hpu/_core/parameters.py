@@ -121,7 +121,8 @@ def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Mo
                 raise MisconfigurationException(
                     f"The `{name}` of a {type(owner).__name__} was replaced, but the optimizer holds the old one, so it"
                     " is not trained. In lazy mode, moving a module to the CPU and back does that. Leave it on the"
-                    " card, and copy what you need: `{name: value.cpu() for name, value in model.state_dict().items()}`."
+                    " card, and copy what you need:"
+                    " `{name: value.cpu() for name, value in model.state_dict().items()}`."
                 )
 
     return [optimizer.register_step_post_hook(check)]

@@ -241,6 +241,32 @@ def test_a_layer_unfrozen_after_set_up_is_averaged_by_fast_ddp_and_warned_of_by_
 
 
 @pytest.mark.hpu(ranks=2)
+def test_a_line_search_follows_the_loss_of_all_ranks(lazy):
+    def search(net, optimizer, backward, x, y):
+        def closure():
+            optimizer.zero_grad()
+            loss = F.mse_loss(net(x), y)
+            backward(loss)
+            return loss.item()
+
+        for _ in range(2):
+            optimizer.step(closure)
+
+    def make():
+        net, _ = model_and_optimizer()
+        return net, torch.optim.LBFGS(net.parameters(), max_iter=4, line_search_fn="strong_wolfe")
+
+    plain, optimizer = make()
+    joined = map(torch.cat, zip(batches(of_rank=0)[0], batches(of_rank=1)[0], strict=True))
+    search(plain, optimizer, torch.Tensor.backward, *joined)
+    for strategy in parallel_strategies(lazy):
+        run = fabric(strategy())
+        model, optimizer = run.setup(*make())
+        search(model, optimizer, run.backward, *run.to_device(batches()[0]))
+        assert_weights(model, plain, atol=1e-4)
+
+
+@pytest.mark.hpu(ranks=2)
 def test_fast_ddp_keeps_buffers_and_lbfgs_equal_on_all_ranks(lazy):
     run = fabric("fast_ddp")
     net = mlp(nn.BatchNorm1d(8))

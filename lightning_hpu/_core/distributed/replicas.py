@@ -1,8 +1,11 @@
 """Keeps the ranks' copies of a model equal, as DDP does, except for what the model tells DDP to ignore."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
 
 from lightning_hpu._core import torch_internals
 
@@ -24,6 +27,18 @@ def broadcast(model: nn.Module, *, parameters: bool = False) -> None:
     tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
     local = _ignored(model, tensors)
     _broadcast(tensor for _, tensor in tensors if id(tensor) not in local)
+
+
+def with_one_loss(
+    closure: Callable[[], Any], optimizer: Optimizer, average: Callable[[Tensor], Any]
+) -> Callable[[], Any]:
+    """L-BFGS branches on the closure's loss, and the ranks must take the same branch."""
+
+    def averaged() -> Any:
+        loss = closure()
+        return None if loss is None else average(torch.as_tensor(loss).detach().clone())
+
+    return averaged if isinstance(optimizer, LBFGS) else closure
 
 
 class SavedBuffers:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import bridge
@@ -95,12 +95,9 @@ class HPUFastDDPStrategy(CardHooks, RankHooks, DDPStrategy):
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         stepped = [replica for replica in self._live_replicas() if replica.weights.overlap_with(optimizer)]
-        closure = kwargs.get("closure")
-        if closure is None:
+        if kwargs.get("closure") is None:
             for replica in stepped:
                 replica.averager.before_step(replica.weights, [replica.weights])
-        elif isinstance(optimizer, LBFGS):  # it branches on the loss, and the ranks must take the same branch
-            kwargs["closure"] = lambda: self.all_reduce(closure().detach().clone())
         output = super().optimizer_step(optimizer, **kwargs)
         if self._broadcast_buffers:
             for replica in stepped:

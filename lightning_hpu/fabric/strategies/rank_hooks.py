@@ -5,7 +5,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.distributed import collectives, replicas
 
 from .._lightning import (
     DDPStrategy,
@@ -34,6 +34,12 @@ class RankHooks(DDPStrategy):
         self._set_world_ranks()
         self._process_group_backend = self._process_group_backend or collectives.BACKEND
         join_process_group(self.cluster_environment, self._process_group_backend, self._timeout)
+
+    @override
+    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
+        if closure := kwargs.get("closure"):
+            kwargs["closure"] = replicas.with_one_loss(closure, optimizer, self.all_reduce)
+        return super().optimizer_step(optimizer, **kwargs)
 
 
 class _Launcher(SupervisingLauncher):

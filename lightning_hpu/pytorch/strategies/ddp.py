@@ -1,7 +1,8 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
@@ -76,6 +77,11 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
                 if parameter.grad is not None:
                     self.reduce(parameter.grad)
         super().post_backward(closure_loss)
+
+    @override
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        closure = replicas.with_one_loss(closure, optimizer, self.reduce)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     @override
     def share_buffers(self) -> None:

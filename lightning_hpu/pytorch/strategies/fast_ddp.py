@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import bridge, connector
@@ -121,10 +121,10 @@ class FastDDPStrategy(DDPStrategy):
         def closure_then_average() -> Any:
             loss = closure()
             self._gradients.before_step(optimizer, self.optimizers)
-            # L-BFGS branches on the loss, and the ranks must take the same branch.
-            return self.reduce(loss.detach().clone()) if isinstance(optimizer, LBFGS) and loss is not None else loss
+            return loss
 
-        output = super().optimizer_step(optimizer, closure_then_average, model, **kwargs)
+        averaging = replicas.with_one_loss(closure_then_average, optimizer, self.reduce)
+        output = super().optimizer_step(optimizer, averaging, model, **kwargs)
         self._gradients.after_step(optimizer)
         self._has_stepped = True
         return output
