@@ -10,11 +10,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, ShardingStrategy
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.precision import around_fp8
 from lightning_hpu._core.sharding import fsdp_model, shards
 from lightning_hpu._core.sharding.fsdp_model import Policy
@@ -26,6 +28,8 @@ REFUSED_SWITCHES = {
 }
 
 _SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
+# By name, to cover other libraries' too. In torch 2.9, Adafactor takes the norm of one shard and raises no error.
+_NEED_WHOLE_WEIGHTS = {"Adafactor", "Rprop"}
 
 
 class Sharder:
@@ -89,6 +93,15 @@ def require_eager_mode(alternative: str) -> None:
         raise MisconfigurationException(
             f"FSDP needs eager mode, but the bridge is in lazy mode. Start with {bridge.MODE}=0 or"
             f' `lightning-hpu run --eager`, or use `strategy="{alternative}"`.'
+        )
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    holds_shards = any(isinstance(p, DTensor) and p.device_mesh.size() > 1 for p in of_optimizers([optimizer]))
+    if holds_shards and any(kind.__name__ in _NEED_WHOLE_WEIGHTS for kind in type(optimizer).__mro__):
+        raise MisconfigurationException(
+            f"{type(optimizer).__name__} cannot step the shards of FSDP. Use another optimizer, such as AdamW, or"
+            ' `strategy="hpu_fast_ddp"`.'
         )
 
 

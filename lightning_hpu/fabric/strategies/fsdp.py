@@ -118,6 +118,11 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         self._models.add(model)
         return model
 
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        fsdp.check_optimizer(optimizer)
+        return super().setup_optimizer(optimizer)
+
     # Steps
 
     @override

@@ -146,6 +146,8 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         _internals.evaluate_without_inference_mode(trainer)
         if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
             raise MisconfigurationException('LBFGS needs all weights as one vector. Use `strategy="hpu_fast_ddp"`.')
+        for optimizer in self.optimizers:
+            fsdp.check_optimizer(optimizer)
         precision: Any = self.precision_plugin
         precision.gradient_access = fsdp.WholeScalars()
         precision.is_manual = not trainer.lightning_module.automatic_optimization

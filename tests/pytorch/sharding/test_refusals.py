@@ -13,7 +13,8 @@ from torch import nn
 import lightning_hpu
 from lightning_hpu import GaudiConfig, HPUPrecisionPlugin
 from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
-from tests.models import Regression, batches, loader, rank, trainer
+from tests.fabric.loops import fabric
+from tests.models import Regression, batches, loader, mlp, rank, trainer
 from tests.processes import fork_ranks
 from tests.pytorch.sharding.models import Model, run
 
@@ -134,6 +135,16 @@ def test_a_shard_takes_whole_values_as_its_data_but_no_other_type():
 
     with refused("the data of a torch.bfloat16 tensor"):
         trainer(strategy="hpu_fsdp").fit(Assigning(), loader())
+
+
+@pytest.mark.hpu(ranks=2)
+def test_fsdp_refuses_optimizers_that_cannot_step_shards():
+    for kind in (torch.optim.Adafactor, torch.optim.Rprop):
+        with refused(f"{kind.__name__} cannot step the shards"):
+            trainer(strategy="hpu_fsdp").fit(Regression(make_optimizer=kind), loader())
+        net = mlp()
+        with refused(f"{kind.__name__} cannot step the shards"):
+            fabric("hpu_fsdp").setup(net, kind(net.parameters()))
 
 
 @pytest.mark.hpu(ranks=2)
