@@ -113,5 +113,25 @@ def train_in_plain_pytorch(model, ranks=1, accumulate=1, clip=None, count=6, bef
     return model
 
 
+def with_line_search():
+    return Regression(mlp, lambda p: torch.optim.LBFGS(p, max_iter=4, line_search_fn="strong_wolfe"))
+
+
+def search_in_plain_pytorch(steps):
+    """L-BFGS on the first batches of two ranks together."""
+    model = with_line_search()
+    optimizer = model.configure_optimizers()
+
+    def closure():
+        optimizer.zero_grad()
+        loss = sum(model.loss(batches(1, of_rank=r)[0]) for r in range(2)) / 2
+        loss.backward()
+        return loss
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return model
+
+
 def assert_same_weights(actual, expected, atol=1e-5):
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=atol, rtol=1e-4, check_device=False)

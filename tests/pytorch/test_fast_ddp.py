@@ -26,8 +26,10 @@ from tests.models import (
     loader,
     mlp,
     rank,
+    search_in_plain_pytorch,
     train_in_plain_pytorch,
     trainer,
+    with_line_search,
 )
 from tests.processes import fork_ranks
 
@@ -289,7 +291,7 @@ class TestGradientsThatAreGivenOtherMemory:
                 parameter.grad.data = parameter.grad.data * 1
 
         def on_fit_start(self):
-            for parameter in self.net.parameters() if self.when == "hook" else ():
+            for parameter in list(self.net.parameters())[self.chosen] if self.when == "hook" else ():
                 parameter.register_post_accumulate_grad_hook(lambda p: setattr(p.grad, "data", p.grad * 1))
 
         def on_after_backward(self):
@@ -304,8 +306,9 @@ class TestGradientsThatAreGivenOtherMemory:
         fit(model, accumulate_grad_batches=2)
         assert_same_weights(model, train_in_plain_pytorch(self.Rebinding(), ranks=2, accumulate=2))
 
-    def test_so_is_the_first_of_the_buffer_alone(self, fit):
-        model = self.Rebinding("after backward", slice(-1, None))
+    @pytest.mark.parametrize("when", ["hook", "after backward"])
+    def test_so_is_the_first_of_the_buffer_alone(self, fit, when):
+        model = self.Rebinding(when, slice(-1, None))
         fit(model, accumulate_grad_batches=2)
         assert_same_weights(model, train_in_plain_pytorch(self.Rebinding(), ranks=2, accumulate=2))
 
@@ -453,20 +456,9 @@ def test_a_gan_with_two_optimizers(fit, toggle, gradient_collectives):
 
 
 def test_an_optimizer_that_calls_its_closure_repeatedly(fit):
-    def make():
-        return Regression(mlp, lambda p: torch.optim.LBFGS(p, max_iter=3, line_search_fn="strong_wolfe"))
-
-    def closure():
-        optimizer.zero_grad()
-        loss = sum(reference.loss(batches(1, of_rank=r)[0]) for r in range(2)) / 2
-        loss.backward()
-        return loss
-
-    model, reference = make(), make()
+    model = with_line_search()
     fit(model, batches(1))
-    optimizer = reference.configure_optimizers()
-    optimizer.step(closure)
-    assert_same_weights(model, reference)
+    assert_same_weights(model, search_in_plain_pytorch(steps=1))
 
 
 def test_every_rank_ends_with_the_buffers_of_rank_0(fit):

@@ -105,7 +105,7 @@ class FlatGradients:
             self._overlap.end()
         self._pack()
         are_views = all(map(is_, map(_grad, self.parameters), self._views))
-        if self._is_guarded or self._next_order or not are_views or self._slices.has_loose_views():
+        if self._is_guarded or self._next_order or not are_views or self._slices.views_to_renew():
             self.attach()
         unused = self._unused()
         trainable = [index for index in unused if self.parameters[index].requires_grad]

@@ -68,13 +68,11 @@ class Slices:
             return view.storage_offset() != offset
         return not torch_internals.share_memory(view, buffer)
 
-    def has_loose_views(self) -> bool:
-        return any(map(self.is_loose, range(len(self.views))))
-
     def views_to_renew(self) -> range:
-        if self.has_loose_views():
-            return range(len(self.views))
-        # Other memory has the offset 0 too. Renewing one view needlessly does no harm.
+        every = range(len(self.views))
+        if any(map(self.is_loose, every)):
+            return every
+        # Other memory has the offset 0 too. Renewing one view needlessly costs only a copy.
         return range(0 if torch_internals.share_memory(self.views[0], self._slices[0]) else 1)
 
     def renew_view(self, index: int, parameter: Tensor) -> None:
