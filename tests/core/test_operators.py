@@ -13,6 +13,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch.nn import functional as F
 
 import lightning_hpu
+from lightning_hpu._core import bridge
 from lightning_hpu.emulator import counts
 from tests.processes import BARE, fork_ranks
 
@@ -152,3 +153,22 @@ def test_each_spelling_of_a_norm_is_as_on_the_cpu(context, lazy):
         assert_as_on_cpu(norms, x)
         if not lazy:
             assert_as_on_cpu(norms, x, on_card=torch.compile(norms, backend="hpu_backend", fullgraph=True))
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_histc_counts_integers_on_the_card_without_a_wait(context, lazy):
+    def counted(x):
+        return x.histc(8, 0, 7), x.histc(8, 0, 8), x.histc(3, -2.0, 5.0), x[:0].histc(2, 0, 1), x.histc(64, 0, 2**26)
+
+    experts = torch.tensor([0, 7, 7, 8, -1, 3, 2, 2, 5, 2**20 - 1, 2**20, 2**26])
+    ways = [counted] if lazy else [counted, torch.compile(counted, backend="hpu_backend", fullgraph=True)]
+    for way in ways:
+        for dtype in (torch.int32, torch.int64, torch.float32):
+            on_card, before = experts.to("hpu", dtype), counts()
+            with context():
+                actual = way(on_card)
+            assert (counts() - before).host_syncs == 0
+            expected = [one.to(dtype) for one in counted(experts.double())]
+            torch.testing.assert_close(list(actual), expected, rtol=0, atol=0, check_device=False)
+    assert experts[:9].to("hpu").histc(4).tolist() == experts[:9].double().histc(4).tolist()
+    assert not bridge.cpu_fallbacks()
