@@ -61,6 +61,18 @@ def when_loaded(action: Callable[[], None]) -> None:
     after_import(_PACKAGE, action)
 
 
+def when_parameters_are_wrapped(action: Callable[[type, type], None]) -> None:
+    """Give `action` the classes of the lazy bridge's parameters and of their `change_device_placement`."""
+    name = f"{_PACKAGE}.core.weight_sharing"
+    after_import(
+        name, lambda: action(sys.modules[name].HabanaParameterWrapper, sys.modules[name].DevicePlacementChanger)
+    )
+
+
+def owns(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "__module__", "")).startswith(_PACKAGE)
+
+
 def _note_lists() -> None:
     _lists_at_load.update({name: os.environ.get(name) for name in (BF16_OPS, FP32_OPS)})
 

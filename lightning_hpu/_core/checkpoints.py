@@ -15,6 +15,8 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
+from lightning_hpu._core import bridge
+
 PathLike = str | Path
 
 
@@ -36,6 +38,18 @@ def load(path: PathLike, map_location: Any, weights_only: bool | None) -> dict[s
     with fsspec.open(str(path), "rb", expand=False) if _is_url(path) else Path(path).expanduser().open("rb") as file:
         checkpoint: dict[str, Any] = torch.serialization.load(file, map_location, weights_only=weights_only)
     return checkpoint
+
+
+def load_as_in_eager_mode(stock: Callable[..., Any], path: Any, *args: Any, **options: Any) -> Any:
+    """Call Lightning's reader with stock PyTorch's meaning of `weights_only=None`, by which a file runs no code.
+
+    For an address on the web, Lightning makes that choice itself.
+    """
+    if options.get("weights_only", False) is None and bridge.is_loaded() and bridge.is_lazy():
+        is_trusted = os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD") in ("1", "y", "yes", "true")
+        if not is_trusted and not str(path).startswith("http"):
+            options["weights_only"] = True
+    return stock(path, *args, **options)
 
 
 def _is_url(path: PathLike) -> bool:

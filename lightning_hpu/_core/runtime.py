@@ -14,7 +14,18 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hpu._core import bridge, cards, clipping, config, foreach, kernels, optim, parameters
+from lightning_hpu._core import (
+    bridge,
+    cards,
+    clipping,
+    config,
+    foreach,
+    hub_kernels,
+    kernels,
+    lazy_modules,
+    optim,
+    parameters,
+)
 from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.graphs import GraphCache
@@ -101,6 +112,8 @@ class Runtime:
 
         if model is not None and model not in self._models:
             self._models.add(model)
+            hub_kernels.turn_off_in(model.modules())  # it may have been pickled elsewhere
+            lazy_modules.adopt(model)
             self.convert_layers(model)
             if self._graphs is not None:
                 self._graphs.add_model(model)

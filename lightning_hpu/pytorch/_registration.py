@@ -1,6 +1,6 @@
 """Makes `"hpu"` and the strategies' names known to the Trainer."""
 
-from lightning_hpu._core import connector
+from lightning_hpu._core import bridge, connector, hub_kernels, lazy_modules
 
 from . import strategies
 from ._internals import patches
@@ -29,3 +29,5 @@ def register() -> None:
     )
     connector.install(adapter)
     patches.install()
+    hub_kernels.install()
+    bridge.when_loaded(lazy_modules.install)

@@ -86,7 +86,7 @@ class RecipeModule(LightningModule):
 
     @property
     def loading(self) -> dict[str, Any]:
-        """For `from_pretrained`. Transformers' hub kernels are remote code, and they refuse the card."""
+        """The options for `from_pretrained`. On CUDA, Transformers would download hub kernels, which are code."""
         return {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code, "use_kernels": False}
 
     @override

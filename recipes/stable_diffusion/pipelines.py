@@ -43,7 +43,7 @@ def load_pipeline(source: str, *, new_denoiser: dict[str, Any] | None = None, **
         if unknown := sorted(new_denoiser.keys() - config_keys(kind)):
             raise RecipeError(f"`--model.config` sets {unknown}, which a {kind.__name__} does not have.")
         parts[family.denoiser_name] = kind.from_config(config, **new_denoiser)
-    # Transformers' hub kernels are remote code, and Diffusers cannot pass `use_kernels` on.
+    # On CUDA, Transformers would download hub kernels, which are code. Diffusers cannot pass `use_kernels` on.
     with patch.dict(os.environ, USE_HUB_KERNELS="NO"):
         return DiffusionPipeline.from_pretrained(source, **options, **parts)
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, random_state
 from lightning_hpu._core.checkpoints import load as load_file
+from lightning_hpu._core.checkpoints import load_as_in_eager_mode
 from lightning_hpu._core.connector import refuse_other_adapters
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.sharding import checkpoints, deepspeed_weights, fsdp_checkpoint
@@ -22,6 +23,7 @@ from .._lightning import (
     DataConnector,
     IndexBatchSamplerWrapper,
     MisconfigurationException,
+    fabric,
     pl,
 )
 
@@ -29,7 +31,13 @@ from .._lightning import (
 def install() -> None:
     replace(CallbackConnector, "on_trainer_init", _refuse_callbacks_of_the_other_copy)
     replace(DataConnector, "_prepare_dataloader", _prepare_static_loader)
+    for reader in (pl.core.saving, fabric.plugins.io.torch_io):
+        replace(reader, "pl_load", load_as_in_eager_mode)
     replace(pl.core.saving, "pl_load", _load_file_or_folder)
+    for package in (pl, fabric):  # each of these modules has imported the two functions by name
+        for user in (package.utilities.seed, package.strategies.launchers.multiprocessing):
+            replace(user, "_collect_rng_states", random_state.collect)
+            replace(user, "_set_rng_states", random_state.restore)
     bridge.when_loaded(lambda: replace(pl.core.saving, "_default_map_location", _map_location))
 
 

@@ -1,12 +1,15 @@
 """What loading the bridge changes in torch. The plugin has to cope with these, so the emulator makes them too."""
 
+import _compat_pickle
 import functools
+import pickle
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor, _weights_only_unpickler, nn
 
 from lightning_hpu.emulator import collectives
 
@@ -26,7 +29,9 @@ def overwrite_torch_functions() -> None:
     if is_lazy():
         _replace(torch, "save", _save)
         _replace(torch, "load", _load)
-        nn.modules.module.register_module_module_registration_hook(_name_submodule)
+        _replace(torch.serialization, "_load", _load_archive)
+        for method in ("add_module", "__setattr__"):
+            _replace(nn.Module, method, _name_submodule)
 
 
 def _replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
@@ -87,6 +92,22 @@ def _load(stock: Any, f: Any, map_location: Any = None, weights_only: bool = Fal
     return loaded if device in (None, "cpu") else _rebuild(loaded, lambda tensor: tensor.to(device))
 
 
+class _WeightsUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        name = f"{_compat_pickle.IMPORT_MAPPING.get(module, module)}.{name}"
+        allowed = _weights_only_unpickler._get_allowed_globals() | _weights_only_unpickler._get_user_allowed_globals()
+        if name not in allowed:
+            raise pickle.UnpicklingError(f"Unsupported class {name}")
+        return allowed[name]
+
+
+def _load_archive(stock: Any, archive: Any, map_location: Any, pickle_module: Any, *args: Any, **kwargs: Any) -> Any:
+    """With `weights_only`, the bridge's own unpickler takes protocol 4 too."""
+    if pickle_module is _weights_only_unpickler:
+        pickle_module = types.SimpleNamespace(Unpickler=_WeightsUnpickler)
+    return stock(archive, map_location, pickle_module, *args, **kwargs)
+
+
 def _rebuild(value: Any, convert: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, dict):
         return {key: _rebuild(item, convert) for key, item in value.items()}
@@ -96,11 +117,18 @@ def _rebuild(value: Any, convert: Callable[[Tensor], Any]) -> Any:
     return convert(value) if isinstance(value, Tensor) else value
 
 
-def _name_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    if module is not None and "names_hook" not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
-        vars(module).update(custom_name=name, names_hook=True)
-        module.register_forward_pre_hook(_pre_fwd_hook)
+def _name_submodule(stock: Any, parent: nn.Module, name: str, value: Any) -> None:
+    is_plain_module = isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule)
+    if is_plain_module and "names_hook" not in vars(value):
+        vars(value).update(custom_name=name, names_hook=True)
+        value.register_forward_pre_hook(_pre_fwd_hook)
+        value.register_forward_hook(_post_fwd_hook, always_call=True)
+    stock(parent, name, value)
 
 
 def _pre_fwd_hook(module: nn.Module, args: Any) -> None:
     """The bridge names graph nodes here. That the hook exists is what callers can notice."""
+
+
+def _post_fwd_hook(module: nn.Module, args: Any, output: Any) -> None:
+    """The bridge names the nodes of the backward pass here."""

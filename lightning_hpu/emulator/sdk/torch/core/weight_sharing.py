@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-__all__ = ["HabanaParameterWrapper", "enable_weight_sharing"]
+__all__ = ["DevicePlacementChanger", "HabanaParameterWrapper", "enable_weight_sharing"]
 
 _Slot = tuple[nn.Module, str]
 
@@ -50,13 +50,18 @@ def _wrap(parameter: Tensor) -> None:
         parameter.__class__ = HabanaParameterWrapper
 
 
-def _move_old_values(slot: _Slot, device: torch.device) -> None:
-    module, name = slot
-    old: Any = module._parameters[name]
-    new = old.clone().to(device)
-    _wrap(new)
-    new.change_device_placement = old.change_device_placement
-    module._parameters[name] = _successors[id(old)] = new
+class DevicePlacementChanger:
+    """Moves a parameter's old values to another device. As an attribute of the parameter, it gets into its pickle."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __call__(self, device: torch.device) -> None:
+        old: Any = self.module._parameters[self.name]
+        new = old.clone().to(device)
+        _wrap(new)
+        new.change_device_placement = self
+        self.module._parameters[self.name] = _successors[id(old)] = new
 
 
 def _parameters(root: nn.Module) -> dict[_Slot, Any]:
@@ -76,7 +81,7 @@ def _to(stock: Any, root: nn.Module, *args: Any, **kwargs: Any) -> Any:
     for (module, name), old in before.items():
         new: Any = module._parameters[name]
         tied = module._parameters[name] = kept.setdefault(id(old), new)
-        tied.change_device_placement = functools.partial(_move_old_values, (module, name))
+        tied.change_device_placement = DevicePlacementChanger(module, name)
         if new is not old:
             _successors[id(old)] = new  # as in the bridge, a tied one stands for the copy that was just dropped
     return result
