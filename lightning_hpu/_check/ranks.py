@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed import interception
 from lightning_hpu._core.distributed.store import Exchange, job_store
 from lightning_hpu._core.distributed.supervision import supervisor
-from lightning_hpu._core.kernels import dispatch
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.report import Finding, Report
 from lightning_hpu.diagnostics.source_lines import Place
@@ -35,19 +33,16 @@ class RankComparison:
     def install(self) -> None:
         if not self._is_on:
             return
-        self._library = torch.library.Library("c10d", "IMPL")
-        for op in torch_internals.overloads("c10d::"):
-            if not op.overloadpacket.__name__.startswith(_NOT_FOR_ALL):
-                dispatch.wrap(self._library, op, "HPU", partial(self._collective, op.overloadpacket.__name__))
+        interception.install()
+        interception.guards.append(self._collective)
         replace(Exchange, "gather", self._between_batches)
         replace(supervisor, "start", lambda _: None)
 
-    def _collective(self, name: str, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if 2 in torch_internals.sizes_of_process_groups(args):
-            tensors = [] if name in _ASYMMETRIC else torch_internals.tree_leaves(args[0])
+    def _collective(self, call: interception.Call) -> None:
+        if len(call.ranks) == 2 and not call.name.startswith(_NOT_FOR_ALL):
+            tensors = [] if call.name in _ASYMMETRIC else torch_internals.tree_leaves(call.tensors)
             shown = [f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}" for x in tensors if isinstance(x, Tensor)]
-            self._meet(f"calls {name.strip('_')}" + f" on {', '.join(dict.fromkeys(shown))}" * bool(shown))
-        return collective(*args, **kwargs)
+            self._meet(f"calls {call.name.strip('_')}" + f" on {', '.join(dict.fromkeys(shown))}" * bool(shown))
 
     def _between_batches(self, stock: Callable[..., Any], *args: Any) -> Any:
         self._meet("goes on to its next batch")

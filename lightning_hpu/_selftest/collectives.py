@@ -79,3 +79,16 @@ def lazy_collectives() -> None:
     x.copy_(card([5.0]))
     graph.replay()
     expect(y.item(), 20)
+
+
+@assumption(EAGER, ranks=2)
+def queued_collectives() -> None:
+    """A collective returns before the other rank has joined it, and the host waits where it reads the result."""
+    dist.init_process_group("hccl")
+    dist.all_reduce(total := card([1.0]))  # the first one connects the cards, and may wait
+    if dist.get_rank() == 0:
+        dist.all_reduce(total)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.all_reduce(total)
+    expect(total.item(), 4)

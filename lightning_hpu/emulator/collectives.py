@@ -46,16 +46,21 @@ _TRANSFERS = (
 # These see memory, not shapes; gloo would split them along the first dimension.
 _FLAT = ("_allgather_base_", "_reduce_scatter_base_")
 _POINT_TO_POINT = ("send", "recv_")
+_WITHOUT_SCHEMA = ("startCoalescing", "endCoalescing")  # the bridge gives them a kernel, and torch defines neither
+_POLL = timedelta(seconds=0.25)
 _REDUCE_OPS = {op.value for op in (dist.ReduceOp.SUM, dist.ReduceOp.MIN, dist.ReduceOp.MAX, dist.ReduceOp.PRODUCT)}
 
 _kernels = torch.library.Library("c10d", "IMPL")
 _host_groups: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_made: WeakKeyDictionary[dist.ProcessGroup, int] = WeakKeyDictionary()  # this rank's collectives in each group
 
 
 def register() -> None:
     dist.Backend.register_backend("hccl", _create_backend, devices=["hpu"])
     for name in (*_REDUCTIONS, *_TRANSFERS, *_POINT_TO_POINT):
         _kernels.impl(name, _kernel(name), "HPU")
+    for name in _WITHOUT_SCHEMA:
+        _kernels.m.impl(name, "HPU", lambda *_: None, False)  # type: ignore[union-attr]
 
 
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -80,8 +85,23 @@ def host_barrier(group: dist.ProcessGroup) -> None:
         while wait and store.add(key, 0) < everyone:
             time.sleep(0.001)
 
+    store.set("hccl/made", str(_made.get(group, 0)))
     meet("hccl/arrived", wait=True)
     meet("hccl/passed", wait=group.rank() == 0)  # the store lives in rank 0, so that one leaves last
+
+
+def _completes(work: dist.Work, group: dist.ProcessGroup) -> bool:
+    """Wait for a collective, unless a rank has gone to a barrier in its place, as one does that exits."""
+    store = group.get_group_store()
+    while True:
+        try:
+            work.wait(_POLL)
+            return True
+        except RuntimeError as error:
+            if "Operation timed out" not in str(error):
+                raise
+        if store.add("hccl/arrived", 0) % group.size() and int(store.get("hccl/made")) < _made[group]:
+            return False
 
 
 def _exchange(outputs: list[Tensor], inputs: list[Tensor], group: dist.ProcessGroup) -> None:
@@ -125,6 +145,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 
         to_wire = _reducible if name in _REDUCTIONS else core.on_host
         on_wire = tree_map_only(Tensor, to_wire, arguments)
+        _made[group] = _made.get(group, 0) + (name not in _POINT_TO_POINT)
         on_wire["process_group"] = _host_group(group).boxed()
         if name == "alltoall_":  # the gloo of older torch has it only for single tensors
             _exchange(on_wire[names[0]], on_wire[names[1]], _host_group(group))
@@ -137,9 +158,11 @@ def _kernel(name: str) -> Callable[..., Any]:
         converted = [(output, received) for output, received in pairs if received.dtype != output.dtype]
         if name == "allreduce_" and arguments.get("async_op", True) and not converted:
             return args[0], core.under_way(work, _finished(args[0]), args[0])
-        dist.Work.unbox(work).wait()
-        for output, received in converted:
-            output.copy_(received)
+        if _completes(dist.Work.unbox(work), group):
+            for output, received in converted:
+                output.copy_(received)
+        else:  # a card only queues a collective, so the host goes on, and hangs where it needs the result
+            core.under_way(work, _finished(args[0]), tree_leaves(args[0]))
         return (args[0], _finished(args[0])) if isinstance(result, tuple) else _finished(args[0])
 
     return collective

@@ -1,20 +1,87 @@
 """No rank waits for ever. `finish` returns only when every process of the job has ended."""
 
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
-from tests.models import Regression
-from tests.processes import finish, free_port, python, start
+from lightning_hpu._core.distributed import supervision
+from tests import processes
+from tests.models import Regression, batches, loader, rank, trainer
+from tests.processes import finish, fork_ranks, free_port, python, start
 
 JOB = Path(__file__).with_name("failing_job.py")
 TWO_CARDS = {"LIGHTNING_HPU_EMULATE": "2"}
 
-pytestmark = pytest.mark.slow
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(supervision, "_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(supervision, "_POLL_SECONDS", 0.05)
+    monkeypatch.setattr(processes, "TIME_LIMIT", 40)
 
 
+def fit(model=None):
+    trainer(strategy="hpu_fast_ddp").fit(model or Regression(), loader(batches(2)))
+
+
+def leave():
+    """Do what a process does as it exits, which a fork skips."""
+    supervision.supervisor._leave()
+
+
+@pytest.mark.hpu(ranks=2)
+def test_an_exception_reaches_the_script_and_collectives_go_on():
+    class Failing(Regression):
+        def training_step(self, batch, batch_idx):
+            raise KeyError("the script's own")
+
+    with pytest.raises(KeyError, match="the script's own"):
+        fit(Failing())
+    dist.all_reduce(total := torch.ones(1, device="hpu"))
+    assert total.item() == 2
+
+
+@pytest.mark.parametrize(("staying", "async_op"), [(0, False), (1, True)])
+def test_a_queued_collective_that_a_rank_has_left_ends_the_job(impatient, capfd, staying, async_op):
+    def job():
+        fit()
+        if rank() == staying:
+            dist.all_reduce(total := torch.ones(1, device="hpu"), async_op=async_op)
+            print("queued", flush=True)
+            total.item()
+        leave()
+
+    with pytest.raises(pytest.fail.Exception):
+        fork_ranks(job, ranks=2)
+    output, errors = capfd.readouterr()
+    assert "queued" in output
+    assert f"rank {staying} has made a collective call that rank {1 - staying} left without joining" in errors
+
+
+def test_ranks_go_on_among_themselves_after_another_has_left(impatient, monkeypatch):
+    def job():
+        fit()
+        pair, total = dist.new_group([0, 2]), torch.ones(1, device="hpu")
+        if rank() < 2:
+            dist.send(total, 1) if rank() == 0 else dist.recv(total, 0)
+        with torch.inference_mode(rank() == 0):
+            dist.broadcast(total.clone(), 0)
+        if rank() != 1:
+            dist.all_reduce(total, group=pair)
+            dist.send(total, 2) if rank() == 0 else dist.recv(total, 0)
+            time.sleep(2)
+        monkeypatch.setattr(supervision, "_PATIENCE_SECONDS", 30)
+        leave()
+        return total.item()
+
+    assert fork_ranks(job, ranks=3) == [2, 1, 2]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", [0, 1])
 def test_a_rank_that_raises_alone_ends_all_nodes_despite_the_exception_checkpoint(failing):
     meeting = {"LIGHTNING_HPU_EMULATE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
@@ -28,18 +95,20 @@ def test_a_rank_that_raises_alone_ends_all_nodes_despite_the_exception_checkpoin
         assert (saved["global_step"], saved["state_dict"].keys()) == (2, Regression().state_dict().keys())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [
         ("rank 1 raises afterwards", "rank 1 failed with ValueError: the planted fault"),
         ("rank 0 saves alone", "rank 0 has had a barrier more than the others"),
-        ("rank 0 gathers alone", "rank 0 waits in `all_gather_object` for a rank that has left"),
+        ("rank 0 gathers alone", "rank 0 has made a collective call that rank 1 left without joining"),
     ],
 )
 def test_ranks_that_part_ways_after_the_run(how, message):
     assert message in python(JOB, how, env=TWO_CARDS, expect_failure=True)
 
 
+@pytest.mark.slow
 def test_ranks_that_fail_alike_can_go_on_and_end_as_usual():
     output = python(JOB, "both raise and go on", env=TWO_CARDS)
     assert (output.count("is done\n"), output.count("other exit handlers ran")) == (2, 2)

@@ -1,32 +1,32 @@
 """Ends the job when a rank fails alone, or waits for one that has gone.
 
 HCCL notices neither: its collectives and barriers wait for ever, and the bridge runs a barrier as the process exits.
+A collective is only queued, so the host may hang at any later read of the card. The ranks' counts of calls tell that.
 When all ranks fail alike nothing is ended, so a script can catch the error and go on.
 """
 
 import atexit
+import json
 import os
 import sys
 import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
-import torch
 import torch.distributed as dist
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import bridge
+from lightning_hpu._core.distributed import interception
 from lightning_hpu._core.distributed.store import job_store
-from lightning_hpu._core.kernels import dispatch
 
 _POLL_SECONDS = 0.25
 _FAILURE_SECONDS = 5.0  # for the other ranks to fail too
 _PATIENCE_SECONDS = 30.0  # for a collective to end, once a rank has left
-_ENDED, _LEFT = "ended", "left"
+_ENDED, _LEFT, _CALLS = "ended", "left", "calls"
 _HINT = "(every rank must make the same calls, `save_checkpoint` among them)"
 
 
@@ -38,16 +38,19 @@ class RankSupervisor:
         self._failures = 0
         self._error: BaseException | None = None  # the last, until it is known that all ranks have failed
         self._last_error_id = 0
-        self._guard: torch.library.Library | None = None
 
     def start(self) -> None:
         """Call this at the start of each run, once the process group exists."""
         if self._watcher is None:
             atexit.register(self._leave)  # later than the bridge's handler, so it runs before that
+            interception.guards.append(lambda _: self._end_if_failed_alone(show_error=True))
         elif self._watcher.is_current():
             self._end_if_failed_alone(show_error=True)
-        self._error = self._guard = None
+        self._error = None
+        if dist.get_world_size() > 1:
+            interception.install()
         if self._watcher is None or not self._watcher.is_current():
+            interception.queued.clear()
             self._watcher = _Watcher()
             self._watcher.start()
 
@@ -58,14 +61,6 @@ class RankSupervisor:
         self._failures += 1
         self._error, self._last_error_id = error, id(error)
         self._watcher.count(f"failure {self._failures}", 1)
-        if self._guard is None:
-            self._guard = torch.library.Library("c10d", "IMPL")
-            for op in torch_internals.overloads("c10d::"):
-                dispatch.wrap(self._guard, op, "HPU", self._guarded)
-
-    def _guarded(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._end_if_failed_alone(show_error=True)
-        return collective(*args, **kwargs)
 
     def _end_if_failed_alone(self, *, show_error: bool) -> None:
         if self._error is None or self._watcher is None:
@@ -101,6 +96,9 @@ class _Watcher(threading.Thread):
         self._group = weakref.ref(dist.group.WORLD)  # the bridge destroys a group when its last reference goes
         self._store: dist.Store | None = job_store("supervision")
         self._has_left = False
+        self._final_calls: dict[int, dict[tuple[int, ...], int]] = {}  # of each rank that has left
+        # A replayed collective passes no dispatcher, and the ranks need not capture their graphs in the same steps.
+        self._has_true_counts = not (bridge.is_loaded() and bridge.captures_collectives())
         self._should_stop = threading.Event()
 
     def is_current(self) -> bool:
@@ -119,6 +117,9 @@ class _Watcher(threading.Thread):
         assert dist.group.WORLD is not None
         self._server = dist.group.WORLD.get_group_store()  # outlives the group, so no rank finds it gone
         self._has_left = True
+        if (store := self._store) is not None:
+            with suppress(RuntimeError):
+                store.append(_CALLS, json.dumps([self.rank, list(interception.queued.items())]) + "\n")
         self.count(_LEFT, 1)
 
     def stop(self) -> None:
@@ -138,6 +139,11 @@ class _Watcher(threading.Thread):
             if self.count(_ENDED):
                 self.end_job(f"rank {self.rank} has learnt that another rank failed")
             left = self.count(_LEFT)
+            if (absent := self._absent_from_a_call(left or 0)) is not None:
+                self._should_stop.wait(_PATIENCE_SECONDS)  # the host may be writing a file
+                self.end_job(
+                    f"rank {self.rank} has made a collective call that rank {absent} left without joining {_HINT}"
+                )
             if self._has_left:
                 if left in (None, self.size):
                     self._await_last_barrier()
@@ -148,6 +154,18 @@ class _Watcher(threading.Thread):
                 since = time.monotonic()
             elif time.monotonic() - since > _PATIENCE_SECONDS:
                 self.end_job(f"rank {self.rank} waits in `{call.f_code.co_name}` for a rank that has left {_HINT}")
+
+    def _absent_from_a_call(self, left: int) -> int | None:
+        """Find a rank that has left after fewer calls than this one has made with it. The card will wait for ever."""
+        if self._has_true_counts and left > len(self._final_calls) and (store := self._store) is not None:
+            with suppress(RuntimeError):
+                for rank, calls in map(json.loads, store.get(_CALLS).splitlines()):
+                    self._final_calls[rank] = {tuple(ranks): count for ranks, count in calls}
+        own = dict(interception.queued)
+        for rank, calls in self._final_calls.items():
+            if any(rank in ranks and count > calls.get(ranks, 0) for ranks, count in own.items()):
+                return rank
+        return None
 
     def _await_last_barrier(self) -> None:
         """All ranks have left. But one may have taken an earlier barrier of this rank's for the last."""

@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed import interception
 from lightning_hpu._core.distributed.store import Exchange
-from lightning_hpu._core.kernels import dispatch
 
 _MOST_COUNTED, _COUNTING_SECONDS = 1000, 5.0  # what is left of a stream may be endless
 _END = object()
@@ -75,8 +73,7 @@ class Evaluation:
         after_loader: Callable[[int, list[bool]], None],
     ) -> None:
         self._counts, self._exchange, self._needs_all_ranks = counts, exchange, needs_all_ranks
-        self._dispatch_key = device_type.upper()
-        self._guard: torch.library.Library | None = None
+        self._device_type = device_type
         self._loader, self._steps = 0, 0
         self._have_parted = False  # in the current loader
         self._had_batch: list[bool] = []
@@ -91,7 +88,8 @@ class Evaluation:
         if not self._have_parted:
             self._compare(has_batch=True)
             if self._have_parted:
-                self._guard_collectives()
+                interception.install()
+                interception.guards.append(self._guard)
         self._steps += 1
 
     def finish(self) -> None:
@@ -99,9 +97,8 @@ class Evaluation:
             self._finish_loader()
 
     def release(self) -> None:
-        if self._guard is not None:
-            torch_internals.unregister(self._guard)
-            self._guard = None
+        if self._guard in interception.guards:
+            interception.guards.remove(self._guard)
 
     def _compare(self, *, has_batch: bool) -> None:
         counts = self._counts[self._loader]
@@ -124,15 +121,9 @@ class Evaluation:
         self._after_loader(self._loader, self._had_batch)
         self._loader, self._steps, self._have_parted = self._loader + 1, 0, False
 
-    def _guard_collectives(self) -> None:
-        self._guard = torch.library.Library("c10d", "IMPL")
-        for op in torch_internals.overloads("c10d::"):
-            dispatch.wrap(self._guard, op, self._dispatch_key, self._guarded)
-
-    def _guarded(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if dist.get_world_size() in torch_internals.sizes_of_process_groups(args):
+    def _guard(self, call: interception.Call) -> None:
+        if call.device_type == self._device_type and len(call.ranks) == dist.get_world_size():
             self._meet(made_collective=True)
-        return collective(*args, **kwargs)
 
     def _meet(self, *, made_collective: bool) -> None:
         if any(self._exchange.gather(made_collective)):

@@ -1,0 +1,63 @@
+"""Stands in front of every collective of `torch.distributed`, whoever makes it: to count it, or to refuse it."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lightning_hpu._core import _internals, torch_internals
+
+
+class Call(NamedTuple):
+    """A collective that is about to be made. `tensors` are those that it writes or sends, in the operator's lists."""
+
+    name: str
+    ranks: tuple[int, ...]
+    tensors: Any
+    device_type: str | None
+
+
+guards: list[Callable[[Call], None]] = []
+"""Once `install` has been called, each is told of every call beforehand, and may raise."""
+
+queued: Counter[tuple[int, ...]] = Counter()
+"""How many calls this rank has queued on its card, by the ranks that must join them."""
+
+
+@cache
+def install() -> torch.library.Library:
+    """Register our kernels, for as long as the process lives."""
+    library = torch.library.Library("c10d", "IMPL")
+    for op in _internals.overloads("c10d::"):
+        if "process_group" in _internals.argument_names(op):
+            # On the HPU key, we would hold the GIL while the bridge's kernel waits, and so stop the job's watcher.
+            library.impl(op, torch_internals.hidden_from_dynamo(_kernel(op)), "BackendSelect", with_keyset=True)
+    return library
+
+
+def _kernel(op: torch_internals.Operator) -> Callable[..., Any]:
+    name, arguments = op.overloadpacket.__name__, _internals.argument_names(op)
+    group = arguments.index("process_group")
+    peer = next((arguments.index(role) for role in ("dst", "src") if role in arguments), None)
+
+    def kernel(keys: Any, *args: Any) -> Any:
+        collective = _internals.past_backend_select(op, keys)
+        if (ranks := _internals.ranks_of(args[group])) is None:
+            return collective(*args)
+        call = Call(name, ranks, args[0], _device_type(args[:group]))
+        for guard in guards:
+            guard(call)
+        result = collective(*args)
+        if call.device_type == "hpu" and "barrier" not in name:  # HCCL's barrier is the hosts' alone
+            queued[ranks if peer is None else tuple(sorted((torch.distributed.get_rank(), ranks[args[peer]])))] += 1
+        return result
+
+    return kernel
+
+
+def _device_type(tensors: Any) -> str | None:
+    """Give that of the first tensor in nested lists."""
+    return tensors.device.type if isinstance(tensors, Tensor) else next(filter(None, map(_device_type, tensors)), None)
