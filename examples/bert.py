@@ -4,14 +4,14 @@ Without a card: `lightning-hpu run --emulate 1 bert.py corpus.txt`.
 """
 
 import argparse
-from functools import partial
 from pathlib import Path
 
 import lightning as L
 import torch
-from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
+from torch.utils.data import DataLoader, random_split
+from transformers import AutoModelForMaskedLM, AutoTokenizer, BatchEncoding, DataCollatorForLanguageModeling
 
-from lightning_hpu import GaudiConfig, HPUAccelerator, HPUFastDDPStrategy
+import lightning_hpu  # noqa: F401
 
 
 class MaskedLM(L.LightningModule):
@@ -20,12 +20,14 @@ class MaskedLM(L.LightningModule):
         self.save_hyperparameters()
         self.model = AutoModelForMaskedLM.from_pretrained(name).train()
 
-    def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        # Transformers would read a 2D mask on the host. It takes an additive 4D mask as it is.
-        padding = torch.where(batch["attention_mask"][:, None, None, :].bool(), 0.0, -1e4)
-        loss = self.model(batch["input_ids"], attention_mask=padding, labels=batch["labels"]).loss
+    def training_step(self, batch: BatchEncoding) -> torch.Tensor:
+        loss = self.model(**batch).loss
         self.log("loss", loss, prog_bar=True)
         return loss
+
+    def validation_step(self, batch: BatchEncoding) -> None:
+        loss = self.model(**batch).loss
+        self.log("val_loss", loss, prog_bar=True, batch_size=len(batch["input_ids"]), sync_dist=True)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=self.hparams.learning_rate)
@@ -41,26 +43,26 @@ def main() -> None:
     arguments = parser.parse_args()
     L.seed_everything(0, workers=True)
 
-    # Every batch has one shape, so the card compiles once: rows are padded alike, and a short last batch is dropped.
+    # A card compiles for each new shape, so all rows are padded to one length.
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    encode = partial(tokenizer, padding="max_length", truncation=True, max_length=128)
-    rows = [encode(line) for line in arguments.corpus.read_text("utf-8-sig").splitlines() if line.strip()]
+    lines = [line for line in arguments.corpus.read_text("utf-8-sig").splitlines() if line.strip()]
+    rows = [tokenizer(line, padding="max_length", truncation=True, max_length=128) for line in lines]
+    training, validation = random_split(rows, [0.9, 0.1])
     masking = DataCollatorForLanguageModeling(tokenizer)
-    loader = torch.utils.data.DataLoader(rows, batch_size=8, shuffle=True, drop_last=True, collate_fn=masking)
 
-    is_lazy = HPUAccelerator.is_lazy()
-    switches = GaudiConfig(
-        use_hpu_graphs=is_lazy, torch_compile=not is_lazy, use_fused_adam=True, use_fused_clip_norm=True
-    )
+    module = MaskedLM(arguments.model, arguments.learning_rate)
     trainer = L.Trainer(
         accelerator="hpu",
-        strategy=HPUFastDDPStrategy(gaudi_config=switches),
+        strategy="hpu_fast_ddp",
         precision="bf16-mixed",
         gradient_clip_val=1.0,
         max_epochs=arguments.epochs,
     )
-    module = MaskedLM(arguments.model, arguments.learning_rate)
-    trainer.fit(module, loader)
+    trainer.fit(
+        module,
+        DataLoader(training, batch_size=8, shuffle=True, drop_last=True, collate_fn=masking),
+        DataLoader(validation, batch_size=8, collate_fn=masking),
+    )
     if trainer.is_global_zero:
         module.model.save_pretrained(arguments.output)
         tokenizer.save_pretrained(arguments.output)

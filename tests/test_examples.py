@@ -1,8 +1,10 @@
 import json
+import math
 import runpy
 import sys
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 import transformers.models.bert.modeling_bert  # so that each fork need not import it
@@ -64,7 +66,9 @@ def test_the_subclassed_recipe_trains_with_its_own_loss():
 
 
 @pytest.mark.hpu
-def test_the_bert_example_learns(lazy):
+def test_the_bert_example_learns_and_validates(lazy):
+    losses = []
+    L.LightningModule.on_validation_end = lambda module: losses.append(module.trainer.callback_metrics["val_loss"])
     tiny.make_model("bert", positions=128)
     Path("text.txt").write_text("w1 w2 w3 w4 w5 w6 w7 w8\n" * 64)
     run(EXAMPLES / "bert.py", "text.txt", "--model=tiny", "--epochs=4", "--learning-rate=0.02")
@@ -76,4 +80,5 @@ def test_the_bert_example_learns(lazy):
         return chances[tokenizer.convert_tokens_to_ids([f"w{number}" for number in range(1, 9)])].sum()
 
     assert chance_of_a_seen_word("tiny") < 0.25 and chance_of_a_seen_word("bert-tuned") > 0.9
+    assert len(losses) == 1 + 4 and losses[-1] < math.log(8) + 0.5 < losses[0]  # the text has eight words
     assert len((EXAMPLES / "bert.py").read_text().splitlines()) < 80

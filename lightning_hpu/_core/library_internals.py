@@ -23,5 +23,6 @@ def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) 
             module._forward_hooks_always_called.pop(key, None)
 
 
-def is_summed_over_ranks(metric: Metric, state: str) -> bool:
-    return metric._reductions[state] is dim_zero_sum
+def is_yet_to_be_summed(metric: Metric, state: str) -> bool:
+    """Whether the metric will add up this state over the ranks."""
+    return metric._reductions[state] is dim_zero_sum and not metric._is_synced

@@ -2,14 +2,14 @@
 
 import os
 from abc import ABC
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.fabric.utilities.rank_zero import rank_zero_warn
+from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -26,8 +26,10 @@ from lightning_hpu._core import (
     optim,
     parameters,
 )
+from lightning_hpu._core.batches import BatchGuard
 from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.layers import fp8, rms_norm
 
@@ -46,6 +48,8 @@ class Runtime:
         self._graphs: GraphCache | CompiledRegions | None = None
         self._clipper = clipping.FusedClipper()
         self._attached = ExitStack()
+        self._batch_guard = BatchGuard()
+        self.counters = Counters()
         self._fp8_except: Sequence[str] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -90,6 +94,18 @@ class Runtime:
     def take_card(self, local_rank: int, local_size: int) -> None:
         cards.take(self.modules, local_rank, local_size)
 
+    def announce(self, strategy: str, world_size: int, precision: str) -> None:
+        """Log on rank 0 what the run uses. Call it once this process holds its card."""
+        switches = [
+            name if value is True or isinstance(value, list) else f"{name}={value}"
+            for name, value in vars(self.config).items()
+            if value is True or value != getattr(GaudiConfig, name)
+        ]
+        rank_zero_info(
+            f"HPU: {world_size} x {bridge.hpu().get_device_name()}, {'lazy' if bridge.is_lazy() else 'eager'} mode,"
+            f" precision {precision}, strategy {strategy}, switches: {', '.join(switches) or 'none'}"
+        )
+
     def move_to_card(self, model: nn.Module) -> None:
         if bridge.is_lazy():
             parameters.require_initialized(model)
@@ -114,6 +130,7 @@ class Runtime:
             self._models.add(model)
             hub_kernels.turn_off_in(model.modules())  # it may have been pickled elsewhere
             lazy_modules.adopt(model)
+            self.counters.watch(model)
             self.convert_layers(model)
             if self._graphs is not None:
                 self._graphs.add_model(model)
@@ -170,6 +187,10 @@ class Runtime:
         self._reset()
 
     # Within a step. In lazy mode the card starts only at a boundary, and a graph that repeats is compiled once.
+
+    def move_batch(self, batch: Any, move: Callable[[Any], Any]) -> Any:
+        """Return `move(batch)`, and refuse the 64-bit numbers that the card would get wrong."""
+        return self._batch_guard.move(batch, move)
 
     def copy_batch(self, batch: Any, device: torch.device) -> Any:
         """Copy a batch's tensors, and wait for that, unless the switch says otherwise. Lightning moves the rest.

@@ -43,6 +43,8 @@ class StrategyLoader(FabricDataLoader):
             if isinstance(self._strategy, CardHooks):
                 self._strategy.runtime.mark_step()  # keeps what the last step left behind out of this one's graph
             yield batch
+        if isinstance(self._strategy, CardHooks):
+            self._strategy.runtime.counters.check()
 
 
 def install() -> None:
@@ -68,8 +70,10 @@ def install() -> None:
 
     @functools.wraps(stock_to_device)
     def to_device(fabric: Fabric, obj: Any) -> Any:
-        if isinstance(fabric.strategy, CardHooks) and not isinstance(obj, nn.Module):
-            return fabric.strategy.batch_to_device(obj)
+        if isinstance(fabric.strategy, CardHooks):
+            if not isinstance(obj, nn.Module):
+                return fabric.strategy.batch_to_device(obj)
+            fabric.strategy.runtime.counters.watch(obj)  # such as a metric
         return stock_to_device(fabric, obj)
 
     Fabric.setup_dataloaders = setup_dataloaders  # type: ignore[method-assign, assignment]

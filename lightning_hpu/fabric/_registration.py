@@ -1,6 +1,12 @@
 """Makes `"hpu"` and the strategies' names known to Fabric."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
 from lightning_hpu._core import bridge, connector
+from lightning_hpu._core.patching import replace
 
 from . import _internals, _loaders, strategies
 from ._lightning import (
@@ -8,6 +14,7 @@ from ._lightning import (
     PACKAGE,
     STRATEGY_REGISTRY,
     Connector,
+    Fabric,
     HPUAccelerator,
     HPUCheckpointIO,
     OpenMPIEnvironment,
@@ -36,4 +43,14 @@ def register() -> None:
     )
     connector.install(adapter)
     _loaders.install()
+    replace(Fabric, "log_dict", _check_counters_and_log)
     bridge.when_loaded(_internals.repair_attribute_lookup)
+
+
+def _check_counters_and_log(
+    stock: Callable[..., None], fabric: Fabric, metrics: Mapping[str, Any], step: int | None = None
+) -> None:
+    waits = any(isinstance(value, Tensor) and not value.is_cpu for value in metrics.values())
+    if waits and isinstance(fabric.strategy, CardHooks):
+        fabric.strategy.runtime.counters.check()
+    stock(fabric, metrics, step)

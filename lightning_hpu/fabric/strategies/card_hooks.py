@@ -37,6 +37,7 @@ class CardHooks(Strategy):
     def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
         self.runtime = Runtime(gaudi_config)
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._is_announced = False
         super().__init__(*args, **kwargs)
 
     # Set-up
@@ -50,6 +51,13 @@ class CardHooks(Strategy):
     def setup_environment(self) -> None:
         self.take_card()
         super().setup_environment()
+        self.announce()
+
+    def announce(self) -> None:
+        if not self._is_announced:
+            self._is_announced = True
+            name = getattr(self, "strategy_name", type(self).__name__)
+            self.runtime.announce(name, getattr(self, "world_size", 1), self.precision.precision)
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
@@ -58,6 +66,7 @@ class CardHooks(Strategy):
     @override
     def setup_module(self, module: nn.Module) -> Any:
         self.check_switches()  # again: they may have changed since Fabric was built
+        self.announce()  # one card needs no `launch()`
         self.runtime.use_precision(self.precision.precision, getattr(self.precision, "keep_wide", ()))
         wrapped = self.wrap(module)
         self.runtime.apply(module)
@@ -85,7 +94,9 @@ class CardHooks(Strategy):
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None) -> Any:
         device = device or self.root_device
-        return move_data_to_device(self.runtime.copy_batch(batch, device), device)
+        return self.runtime.move_batch(
+            batch, lambda given: move_data_to_device(self.runtime.copy_batch(given, device), device)
+        )
 
     # Fabric forbids `loss.backward()` and `torch.autograd.grad` if it sees an override, and this one can be skipped.
     @functools.wraps(Strategy.backward)
@@ -125,11 +136,13 @@ class CardHooks(Strategy):
 
     @override
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        self.runtime.counters.check()
         return checkpoints.keep_ties(unwrap(module).state_dict(), unwrap(module))
 
     @override
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
         unwrap(module).load_state_dict(state_dict, strict=strict)
+        self.runtime.counters.watch(unwrap(module))
 
     @staticmethod
     def adapt_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,24 @@ def agreeing_on_sigterm_at_logging_steps(trainer: Any) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def calling_when_the_host_waits(trainer: Any, action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` before Lightning writes to a logger, and before the hooks that end an epoch and reset metrics."""
+
+    def log(stock: Callable[..., None], metrics: Any, *args: Any, **kwargs: Any) -> None:
+        if trainer.loggers and metrics:
+            action()
+        stock(metrics, *args, **kwargs)
+
+    def end_epoch(stock: Callable[[], None]) -> None:
+        action()
+        stock()
+
+    connector = trainer._logger_connector
+    with replaced(connector, "log_metrics", log), replaced(connector, "epoch_end_reached", end_epoch):
+        yield
+
+
 def restoring_with(trainer: Any, weights_only: bool | None) -> AbstractContextManager[Any]:
     """Lightning forgets this argument for a strategy that restores its checkpoint after the set-up."""
 

@@ -1,6 +1,7 @@
 """Forwards the hooks of a step to the strategy's `Runtime`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
-from .._internals import averaging
+from .._internals import averaging, runs
 from .._lightning import (
     PACKAGE,
     CheckpointIO,
@@ -99,6 +100,11 @@ class CardHooks(Strategy):
         self.check_callbacks()
         self.take_card()
         super().setup_environment()
+        self.announce()
+
+    def announce(self) -> None:
+        name = getattr(self, "strategy_name", type(self).__name__)
+        self.runtime.announce(name, getattr(self, "world_size", 1), self.precision_plugin.precision)
 
     def check_callbacks(self) -> None:
         trainer: Any = _internals.attached_trainer(self.lightning_module)
@@ -128,6 +134,7 @@ class CardHooks(Strategy):
         super().setup(trainer)
         self.runtime.apply(model)
         _internals.log_outside_autocast(trainer)
+        self.runtime.keep_until_undone(runs.calling_when_the_host_waits(trainer, self.runtime.counters.check))
         if self.gaudi_config.torch_compile or _internals.is_compiled(model):
             _internals.evaluate_without_inference_mode(trainer)  # under which the bridge fails to compile some models
         if isinstance(profiler, PyTorchProfiler):
@@ -162,6 +169,9 @@ class CardHooks(Strategy):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        return self.runtime.move_batch(batch, partial(self._move_batch, device, dataloader_idx))
+
+    def _move_batch(self, device: torch.device | None, dataloader_idx: int, batch: Any) -> Any:
         model = self.lightning_module
         owners = model, getattr(_internals.attached_trainer(model), "datamodule", None)
         if not any(is_overridden("transfer_batch_to_device", owner) for owner in owners):
@@ -227,6 +237,7 @@ class CardHooks(Strategy):
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
         assert self.lightning_module is not None
+        self.runtime.counters.check()
         return checkpoints.keep_ties(super().lightning_module_state_dict(), self.lightning_module)
 
     @override

@@ -140,6 +140,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         self.check_callbacks()
         self.take_card()
         DDPStrategy.setup_environment(self)  # Lightning's DeepSpeed strategy would demand a GPU
+        self.announce()
 
     @override
     def setup_distributed(self) -> None:

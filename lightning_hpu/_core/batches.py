@@ -1,0 +1,134 @@
+"""Guards a batch's 64-bit numbers on their way to a card, which computes in 32 bits.
+
+All of it reads the host's copy, so an ordinary batch costs no launch and no wait.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor, nn
+
+from lightning_hpu._core import bridge
+from lightning_hpu._core.rounding import RoundingJudge
+from lightning_hpu._core.torch_internals import tree_leaves
+
+_INT32 = torch.iinfo(torch.int32)
+_REMEDY = (
+    "Subtract an offset or take a remainder in the data set. Or keep them on the host: as Python numbers, or by"
+    " overriding `transfer_batch_to_device`."
+)
+# What keeps all 64 bits on a card, or reads no value.
+_EXACT = {
+    *("__get__", "__len__", "__hash__", "size", "dim", "numel", "stride", "element_size", "data_ptr", "is_contiguous"),
+    *("is_floating_point", "is_complex", "untyped_storage", "storage_offset", "get_device", "record_stream"),
+    *("to", "cpu", "tolist", "item", "__int__", "__index__", "__format__", "__repr__", "__reduce_ex__", "__deepcopy__"),
+    *("clone", "detach", "contiguous", "long", "copy_", "__setitem__", "cat", "concat", "stack"),
+    *("eq", "ne", "__eq__", "__ne__", "equal", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones"),
+    *("__getitem__", "select", "narrow", "unbind", "split", "chunk", "view", "reshape", "flatten"),
+    *("squeeze", "unsqueeze", "expand", "transpose", "permute", "t"),
+    *("all_gather", "all_gather_into_tensor", "broadcast"),
+}
+
+
+class BatchGuard:
+    """Refuses float64 that rounding would spoil, and arithmetic on int64 past 2**31."""
+
+    def __init__(self) -> None:
+        self._judge = RoundingJudge()
+
+    def move(self, batch: Any, move: Callable[[Any], Any]) -> Any:
+        """Return `move(batch)`. What that leaves on the host, or converts, is not judged."""
+        given = {path: tensor for path, tensor in _tensors(batch) if tensor.is_cpu}
+        doubles = {path: tensor for path, tensor in given.items() if _has_values(tensor, torch.float64)}
+        wide = [path for path, tensor in given.items() if _exceeds_int32(tensor)]
+        try:
+            moved = move(batch)
+        except RuntimeError as error:
+            if not (wide and bridge.is_lazy()):
+                raise
+            raise MisconfigurationException(
+                f"`{wide[0]}` holds whole numbers past 2**31, and in lazy mode a card stores int64 in 32 bits."
+                f" {_REMEDY} The upload failed with: {error}"
+            ) from error
+        for path, tensor in _tensors(moved) if wide or doubles else ():
+            if tensor.device.type != "hpu":
+                continue
+            if path in wide:
+                _mark(tensor)
+            if tensor.dtype == torch.float64 and path in doubles and (harm := self._judge.harm(path, doubles[path])):
+                raise MisconfigurationException(
+                    f"`{path}` is float64, which a card holds as float32: {harm}. Subtract an offset or rescale it in"
+                    " the data set, such as times from the first time. To accept the rounding, make it float32 there."
+                )
+        return moved
+
+
+class _WideIntegers(Tensor):
+    """A batch's int64 tensor with values past 2**31. It may be copied and compared for equality, as ids are."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
+        marked = [value for value in tree_leaves((args, kwargs)) if type(value) is cls]
+        for tensor in marked:
+            tensor.__class__ = Tensor
+        try:
+            if name not in _EXACT or (name == "to" and _narrows(func, args, kwargs)):
+                # A part of the tensor, such as a column of labels, may be harmless. It then stays a plain tensor.
+                marked = [tensor for tensor in marked if _exceeds_int32(tensor.cpu())]
+                if marked:
+                    raise MisconfigurationException(
+                        f"`{name}` got a batch's whole numbers past 2**31, but a card computes int64 in 32 bits."
+                        f" {_REMEDY}"
+                    )
+            result = func(*args, **kwargs)
+        finally:
+            for tensor in marked:
+                tensor.__class__ = cls
+        for value in tree_leaves(result) if marked and name != "tolist" else ():
+            _mark(value)
+        return result
+
+
+def _narrows(to: Callable[..., Tensor], args: Any, kwargs: Any) -> bool:
+    """Whether this call of `Tensor.to` makes another type on the card."""
+    result = to(args[0].new_empty(0), *args[1:], **kwargs)
+    return result.device.type == "hpu" and result.dtype != torch.int64
+
+
+def _mark(value: Any) -> None:
+    if type(value) is Tensor and value.dtype == torch.int64 and value.device.type == "hpu":
+        value.__class__ = _WideIntegers
+
+
+def _has_values(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype == dtype and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+
+
+def _exceeds_int32(tensor: Tensor) -> bool:
+    if not _has_values(tensor, torch.int64):
+        return False
+    least, most = tensor.aminmax()
+    return int(least) < _INT32.min or int(most) > _INT32.max
+
+
+def _tensors(value: Any, path: str = "batch", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor that Lightning would move, with the expression that names it."""
+    if isinstance(value, Tensor):
+        yield path, value
+        return
+    if isinstance(value, Mapping):
+        parts = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, list | tuple):
+        parts = [(f"[{index}]", item) for index, item in enumerate(value) if not isinstance(item, str | int | float)]
+    elif dataclasses.is_dataclass(value):
+        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    elif callable(getattr(type(value), "to", None)) and not isinstance(value, nn.Module):
+        parts = [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
+    else:
+        return
+    for step, item in parts if id(value) not in within else ():
+        yield from _tensors(item, path + step, (*within, id(value)))
