@@ -26,7 +26,8 @@ _OLD_KEYS = {
     "hmp_bf16_ops": "autocast_bf16_ops",
     "hmp_fp32_ops": "autocast_fp32_ops",
 }
-_KEYS_WITHOUT_EFFECT = {"hmp_is_verbose", "transformers_version", "optimum_version"}
+# `disable_autocast` chose the bridge's older kind of mixed precision, which is gone.
+_KEYS_WITHOUT_EFFECT = {"disable_autocast", "hmp_is_verbose", "transformers_version", "optimum_version"}
 
 
 @dataclass(kw_only=True)
@@ -196,6 +197,8 @@ def _current_keys(saved: Any) -> dict[str, Any]:
         rank_zero_warn("`hmp_opt_level` O2 is gone from the bridge; the lists apply as in O1. `bf16-true` is closest.")
     if values.pop("use_dynamic_shapes", False):
         rank_zero_warn("`use_dynamic_shapes` is not applied. To have it, set PT_HPU_ENABLE_REFINE_DYNAMIC_SHAPES=1.")
+    if values.pop("log_device_mem_alloc", False):
+        rank_zero_warn("`log_device_mem_alloc` is not applied. To log memory, add the callback `MemoryMonitor`.")
     known = [field.name for field in fields(GaudiConfig)]
     if unknown := sorted(values.keys() - known):
         key = unknown[0]

@@ -16,6 +16,8 @@ OLD_FILE = {
     "use_habana_mixed_precision": True,
     "hmp_opt_level": "O1",
     "hmp_is_verbose": False,
+    "log_device_mem_alloc": False,
+    "disable_autocast": True,
     "hmp_bf16_ops": ["linear ", "iadd"],
     "hmp_fp32_ops": ["softmax"],
     "autocast_bf16_ops": None,
@@ -50,6 +52,12 @@ def test_a_bad_file_is_named_with_its_fault(text, message):
     Path("bad.json").write_text(text)
     with pytest.raises(ValueError, match=f"bad.json.*{message}"):
         GaudiConfig.from_pretrained("bad.json")
+
+
+def test_an_old_wish_to_log_memory_is_told_its_callback():
+    Path("old.json").write_text(json.dumps(OLD_FILE | {"log_device_mem_alloc": True}))
+    with pytest.warns(UserWarning, match="MemoryMonitor"):
+        assert GaudiConfig.from_pretrained("old.json") == FROM_OLD_FILE
 
 
 def test_a_misspelt_operator_is_pointed_out():
