@@ -1,10 +1,11 @@
-"""Acts on a module once it has loaded, without loading it."""
+"""Acts on a module as it loads, without loading it."""
 
 import importlib.abc
 import importlib.util
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -15,18 +16,28 @@ def after_import(name: str, action: Callable[[], Any]) -> None:
     if name in sys.modules:
         action()
         return
+    _installed_finder().actions[name].append(action)
+
+
+def around_import(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Have the module's code run within `context()`, if anyone imports it from now on."""
+    _installed_finder().contexts[name] = context
+
+
+def _installed_finder() -> "_Finder":
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
-    _finder.actions[name].append(action)
+    return _finder
 
 
 class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self) -> None:
         self.actions: defaultdict[str, list[Callable[[], Any]]] = defaultdict(list)
+        self.contexts: dict[str, Callable[[], AbstractContextManager[Any]]] = {}
         self._searching: set[str] = set()
 
     def find_spec(self, fullname: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if fullname not in self.actions or fullname in self._searching:
+        if (fullname not in self.actions and fullname not in self.contexts) or fullname in self._searching:
             return None
         self._searching.add(fullname)
         try:
@@ -37,7 +48,8 @@ class _Finder(importlib.abc.MetaPathFinder):
             execute = spec.loader.exec_module
 
             def execute_then_act(module: ModuleType) -> None:
-                execute(module)
+                with self.contexts.get(fullname, nullcontext)():
+                    execute(module)
                 for action in self.actions.pop(fullname, ()):
                     action()
 

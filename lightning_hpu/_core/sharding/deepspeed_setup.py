@@ -28,6 +28,7 @@ def import_for_hpu() -> None:
             f"DeepSpeed has chosen the {device} device, not the HPU. Unset DS_ACCELERATOR and, if you emulate, start"
             " that before anything imports deepspeed: `lightning-hpu run --emulate` does."
         )
+    get_accelerator().apply_hpu_workarounds()  # its engine needs the variables that its import was denied
 
 
 def cast(model: nn.Module, dtype: torch.dtype) -> None:
