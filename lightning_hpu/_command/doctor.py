@@ -21,6 +21,14 @@ MODE, VISIBLE, MODULE = "PT_HPU_LAZY_MODE", "HABANA_VISIBLE_MODULES", "HLS_MODUL
 _LISTS = ("PT_HPU_AUTOCAST_LOWER_PRECISION_OPS_LIST", "PT_HPU_AUTOCAST_FP32_OPS_LIST")
 _KERNELS = "GC_KERNEL_PATH"
 _PREFIXES = ("PT_HPU_", "PT_ENABLE_", "HABANA_", "HLS_", "HCCL_", "LIGHTNING_HPU_", "TORCH_DEVICE_BACKEND_")
+# People paste our reports into public threads. Only these variables are known to hold no secret.
+_KNOWN = {MODE, VISIBLE, MODULE, _KERNELS, *_LISTS, "HABANA_VISIBLE_DEVICES", "HABANA_LOGS", "HABANA_PROFILE"}
+_KNOWN |= {"HCCL_SOCKET_IFNAME", "PT_HPU_PLACE_ON_CPU", "PT_HPU_RECIPE_CACHE_CONFIG"}
+_KNOWN |= {f"LIGHTNING_HPU_{name}" for name in ("EMULATE", "EMULATE_CARD", "GAUDI_CONFIG")}
+_ON_OR_OFF = ("", "0", "1", "true", "false")
+_NAMED_AS_SECRET = re.compile("TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
+_SHORTEST_PASSWORD, _SHORTEST_KEY = 4, 12  # shorter values would match common numbers and words
+_URL = re.compile(r"(\w+://)(?:[^\s/]*@)?([^\s?]*)(?:\?[^\s'\")]*)?")
 _IMPORT_TORCH = ("torch", "lightning", "transformers", "diffusers", "habana_frameworks")  # as prefixes
 _IDLE_MIB = 2048  # a free card shows under 1 GB in use, and the bridge reserves nearly all of a card that it takes
 _SECONDS = 180
@@ -54,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
 
 def examine(env: Mapping[str, str] = os.environ) -> list[Row]:
     facts = _probe(env)
-    cards, modules = _emulated_cards(facts) if facts.get("emulated") else _real_cards(facts)
+    cards, modules = _emulated_cards(facts) if facts.get("emulated") else _real_cards(facts, env)
     return [*_software(facts, env), *cards, *_variables(modules, env)]
 
 
@@ -67,6 +75,16 @@ def as_text(rows: list[Row]) -> str:
     return "\n".join([*lines, f"{faults} fault{'s' * (faults != 1)}." if faults else "Nothing is wrong."])
 
 
+def without_secrets(text: str, env: Mapping[str, str]) -> str:
+    """Clean what another program has printed: a variable's value becomes its name, and a URL loses login and query."""
+    for name, value in sorted(env.items(), key=lambda item: -len(item[1])):
+        is_password = len(value) >= _SHORTEST_PASSWORD and _NAMED_AS_SECRET.search(name)
+        is_key = len(value) >= _SHORTEST_KEY and not value.startswith("/")
+        if name not in _KNOWN and value.lower() not in _ON_OR_OFF and (is_password or is_key):
+            text = text.replace(value, f"${name}")
+    return _URL.sub(r"\1\2", text)
+
+
 def _wrap(head: str, text: str) -> list[str]:
     return textwrap.wrap(text, 110, initial_indent=head, subsequent_indent=" " * len(head), break_long_words=False)
 
@@ -77,8 +95,10 @@ def _probe(env: Mapping[str, str]) -> dict[str, Any]:
     facts: dict[str, Any] = {"stage": "torch"}
     for line in re.findall(r"^probe: (.*)$", output, re.MULTILINE):
         facts |= json.loads(line)
-    if facts["stage"] != "done":
-        facts.setdefault("error", f"the process {status or 'ended'}. {errors.strip()[-300:]}")
+    if "error" in facts:
+        facts["error"] = without_secrets(facts["error"], env)
+    elif facts["stage"] != "done":
+        facts["error"] = f"the process {status or 'ended'}. {without_secrets(errors, env).strip()[-300:]}"
     return facts
 
 
@@ -153,7 +173,7 @@ def _emulated_cards(facts: dict[str, Any]) -> tuple[list[Row], dict[str, bool]]:
     return [_occupancy("emulated", modules)], modules
 
 
-def _real_cards(facts: dict[str, Any]) -> tuple[list[Row], dict[str, bool]]:
+def _real_cards(facts: dict[str, Any], env: Mapping[str, str]) -> tuple[list[Row], dict[str, bool]]:
     """The rows, and for each module whether it is busy."""
     if not shutil.which("hl-smi"):
         if facts.get("cards"):
@@ -162,9 +182,8 @@ def _real_cards(facts: dict[str, Any]) -> tuple[list[Row], dict[str, bool]]:
     status, output, errors = _run("hl-smi", "-Q", "module_id,name,driver_version,memory.used", "-f", "csv,noheader")
     table = [[cell.strip() for cell in row] for row in csv.reader(output.splitlines()) if len(row) == 4]
     if status or not table:
-        return [
-            Row("driver", f"`hl-smi` {status or 'lists no card'}. {(errors or output).strip()[-200:]}", _DRIVER)
-        ], {}
+        said = without_secrets(errors or output, env).strip()[-200:]
+        return [Row("driver", f"`hl-smi` {status or 'lists no card'}. {said}", _DRIVER)], {}
     driver, bridge = table[0][2], _version("habana-torch-plugin")
     differs = bridge and _release(driver) != _release(bridge)
     rows = [Row("driver", driver + f", but the bridge is {bridge}" * bool(differs), _SAME_RELEASE * bool(differs))]
@@ -184,7 +203,8 @@ def _occupancy(name: str, modules: dict[str, bool]) -> Row:
 
 
 def _variables(modules: dict[str, bool], env: Mapping[str, str]) -> Iterator[Row]:
-    given = [f"{name}={env[name]}" for name in sorted(env) if name.startswith(_PREFIXES)]
+    shown = {name: env[name] for name in env if name in _KNOWN or env[name].lower() in _ON_OR_OFF}
+    given = [f"{name}={shown.get(name, '(hidden)')}" for name in sorted(env) if name.startswith(_PREFIXES)]
     yield Row("variables", " ".join(given) or "none set")
     if env.get(MODE, "0") not in ("0", "1"):
         yield Row("variables", f"{MODE} is {env[MODE]!r}", "Set it to 0 for eager mode, or 1 for lazy mode.")

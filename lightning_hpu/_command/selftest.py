@@ -62,6 +62,8 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _run_mode(cases: list[Case], mode: str, environment: dict[str, str], results: list[Result]) -> None:
     def record(case: Case, outcome: Outcome) -> None:
+        remark, output = (doctor.without_secrets(text, environment) for text in (outcome.remark, outcome.output))
+        outcome = Outcome(outcome.status, remark, output)
         results.append((case, mode, outcome))
         print(f"{outcome.status:8}{mode:6}{case.name:32} {_first_line(outcome.remark)}".rstrip(), flush=True)
 

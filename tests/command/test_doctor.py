@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_hpu._command import doctor
+from lightning_hpu import _command
+from lightning_hpu._command import doctor, selftest
+from lightning_hpu._selftest.cases import Case
 from tests.processes import ROOT, finish, start
 
 HEALTHY = {"stage": "done", "torch": "2.9.0+hpu_1.23.0", "lazy": False, "cards": 2}
@@ -107,6 +109,41 @@ def test_each_fault_is_named(host, says, faults):
     Path("windows.txt").write_bytes(b"mm\r\nadd\r\n")
     (fault,) = faults(**host)
     assert says in fault
+
+
+SECRETS = {
+    "HABANA_VAULT_TOKEN": "made-up-1",
+    "HABANA_LICENCE": "made-up-2-under-a-plain-name",
+    "DB_PASSWORD": "/made-up-3",
+    "PT_HPU_MIRROR": "https://me:made-up-4@mirror.invalid/",
+}
+LEAK = (
+    f"saw {list(SECRETS.values())} at https://me:made@up-5@hub.invalid/file?signature=made-up-6 in /usr/lib/habanalabs"
+)
+CLEANED = "'$DB_PASSWORD', '$PT_HPU_MIRROR'] at https://hub.invalid/file in /usr/lib/habanalabs"
+
+
+@pytest.mark.parametrize("bridge", [f"raise OSError({LEAK!r})", f"raise SystemExit({LEAK!r})"])
+def test_no_secret_is_shown(bridge):
+    write("site/torch/__init__.py", bridge)
+    settings = {"HABANA_LOGS": "/var/log/habana", "PT_HPU_ANY_SWITCH": "true", "LD_LIBRARY_PATH": "/usr/lib/habanalabs"}
+    output = run_command(faulty=True, **SECRETS, **settings)
+    assert "up-" not in output and CLEANED in output
+    assert "HABANA_LOGS=/var/log/habana HABANA_VAULT_TOKEN=(hidden) PT_HPU_ANY_SWITCH=true" in output
+
+
+def test_the_self_test_shows_no_secret_that_a_case_has_printed(monkeypatch, capfd):
+    def leak():
+        print(LEAK)
+        raise OSError(LEAK)
+
+    monkeypatch.setattr(selftest, "all_cases", lambda: [Case("leaking", "It fails.", leak)])
+    monkeypatch.setattr(doctor, "_probe", lambda _: {"stage": "done", "emulated": True, "busy": [False]})
+    for name, value in SECRETS.items():
+        monkeypatch.setenv(name, value)
+    assert _command.main(["selftest", "--emulate", "1", "--eager", "--report", "report.md"]) == 1
+    report = Path("report.md").read_text()
+    assert "up-" not in report + "".join(capfd.readouterr()) and report.count(CLEANED) >= 3
 
 
 def test_without_a_bridge_it_points_to_emulation(monkeypatch):
