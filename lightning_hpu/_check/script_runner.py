@@ -2,7 +2,6 @@
 
 import builtins
 import os
-import runpy
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 
 import lightning_hpu
 from lightning_hpu._check.file_undo import FileUndo
+from lightning_hpu._check.program import Program
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.source_lines import Locator, Place
 
@@ -31,13 +31,13 @@ class Stop(BaseException):
 
 
 class ScriptRunner:
-    """`target` is a script's path, or a module's name if `is_module`. `run` changes this process for good."""
+    """Runs one program once. That changes this process for good."""
 
-    def __init__(self, target: str, arguments: Sequence[str], *, is_module: bool, scratch: Path) -> None:
+    def __init__(self, program: Program, arguments: Sequence[str], scratch: Path) -> None:
         self.scratch, self.files = scratch, FileUndo(scratch / "originals")
         self.locator = Locator()
-        self.start = Place(target if is_module else os.path.abspath(target), 1)
-        self._target, self._arguments, self._is_module = target, arguments, is_module
+        self.start = Place(program.target, 1)
+        self._program, self._arguments = program, arguments
 
     def run(self, load_bridge: Callable[[], None], *modes: AbstractContextManager[Any]) -> BaseException | None:
         """Return what ended the script early, if anything did."""
@@ -53,7 +53,8 @@ class ScriptRunner:
             with ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode)
-                self._run_as_main()
+                sys.argv = [self._program.target, *self._arguments]
+                self._program.run()
         except SystemExit as ending:
             return ending if ending.code else None
         except (Exception, Stop) as error:
@@ -69,15 +70,6 @@ class ScriptRunner:
         tempfile.tempdir = None
         caches = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
         self.files.start(apart_from=[self.scratch, Path.home() / ".cache", *caches])
-
-    def _run_as_main(self) -> None:
-        sys.argv = [self._target, *self._arguments]
-        if self._is_module:
-            sys.path.insert(0, os.getcwd())
-            runpy.run_module(self._target, run_name="__main__", alter_sys=True)
-        else:
-            sys.path.insert(0, str(Path(self._target).resolve().parent))
-            runpy.run_path(self.start.file, run_name="__main__")
 
     def _import(self, stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         """The bridge loads when the script imports torch, as on a Gaudi host: so what it sets first is in time."""
