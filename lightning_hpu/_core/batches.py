@@ -22,8 +22,8 @@ _REMEDY = (
 )
 # What keeps all 64 bits on a card, or reads no value.
 _EXACT = {
-    *("__get__", "__len__", "__hash__", "size", "dim", "numel", "stride", "element_size", "data_ptr", "is_contiguous"),
-    *("is_floating_point", "is_complex", "untyped_storage", "storage_offset", "get_device", "record_stream"),
+    *("__get__", "__len__", "__hash__", "size", "dim", "numel", "stride", "element_size", "data_ptr"),
+    *("untyped_storage", "storage_offset", "get_device", "record_stream"),
     *("to", "cpu", "tolist", "item", "__int__", "__index__", "__format__", "__repr__", "__reduce_ex__", "__deepcopy__"),
     *("clone", "detach", "contiguous", "long", "copy_", "__setitem__", "cat", "concat", "stack"),
     *("eq", "ne", "__eq__", "__ne__", "equal", "zeros_like", "ones_like", "empty_like", "new_zeros", "new_ones"),
@@ -70,13 +70,15 @@ class _WideIntegers(Tensor):
     """A batch's int64 tensor with values past 2**31. It may be copied and compared for equality, as ids are."""
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
         marked = [value for value in tree_leaves((args, kwargs)) if type(value) is cls]
         for tensor in marked:
             tensor.__class__ = Tensor
         try:
-            if name not in _EXACT or (name == "to" and _narrows(func, args, kwargs)):
+            is_question = name.lstrip("_").startswith(("is_", "has_"))
+            if not (is_question or name in _EXACT) or (name == "to" and _narrows(func, args, kwargs)):
                 # A part of the tensor, such as a column of labels, may be harmless. It then stays a plain tensor.
                 marked = [tensor for tensor in marked if _exceeds_int32(tensor.cpu())]
                 if marked:

@@ -130,6 +130,8 @@ def test_wide_ids_may_be_copied_and_compared():
 
     torch.testing.assert_close(predict(step, IDS), step(IDS))
     assert type(predict(step, IDS)[0]) is torch.Tensor
+    compiled = torch.compile(lambda batch: (batch[:, 0], batch[:, 1] * 2), backend="hpu_backend")
+    torch.testing.assert_close(predict(compiled, IDS), (IDS[:, 0], IDS[:, 1] * 2))
     for misuse in (lambda ids: ids.to(torch.float32), lambda ids: ids.flatten().sum(), lambda ids: ids.t()[0] > 5):
         with pytest.raises(MisconfigurationException, match="in 32 bits"):
             predict(misuse, IDS)
