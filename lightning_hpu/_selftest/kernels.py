@@ -1,4 +1,4 @@
-"""What the emulator and the plugin assume about the card's FP8 operators and its RMSNorm."""
+"""What the emulator and the plugin assume about the card's FP8 operators, its RMSNorm and attention's recipes."""
 
 import math
 
@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lightning_hpu._core import bridge
+from lightning_hpu._core.kernels.attention_recipes import run_kernel
 from lightning_hpu._core.layers import fp8
 from lightning_hpu._core.layers.fp8 import E4M3, E5M2
 from lightning_hpu._selftest.assumptions import assumption, card
-from lightning_hpu._selftest.cases import expect, refused
+from lightning_hpu._selftest.cases import EAGER, expect, refused
 
 
 def _short(values: Tensor, dtype: torch.dtype = E4M3, scale: Tensor | None = None, stochastic: bool = False) -> Tensor:
@@ -64,3 +65,15 @@ def fused_rms_norm() -> None:
     result = bridge.fused_rms_norm().apply(x.to("hpu"), gamma.to("hpu"), 0.1)
     torch.testing.assert_close(result.cpu(), F.rms_norm(x, [16], gamma, 0.1), atol=1e-3, rtol=1e-3)
     expect(bridge.fused_rms_norm().apply(x.bfloat16().to("hpu"), gamma.to("hpu"), 0.1).dtype, torch.float32)
+
+
+@assumption(EAGER)
+def fused_attention_recipes() -> None:
+    """`FusedSDPA` tells views of one tensor apart if their scales differ, even beyond float32's digits."""
+    base = torch.randn(4, 32, 3, 2, 16)  # [batch, tokens, query or key or value, heads, width]
+    on_card = base.to("hpu")
+    for batch in (slice(4), slice(2), slice(2, 4)):
+        query, key, value = on_card[batch].permute(2, 0, 3, 1, 4)
+        expected = F.scaled_dot_product_attention(*base[batch].permute(2, 0, 3, 1, 4))
+        actual = run_kernel(query, key, value, None, 0.0, False, None)
+        torch.testing.assert_close(actual.cpu(), expected, atol=5e-3, rtol=5e-3)

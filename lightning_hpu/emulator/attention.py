@@ -24,6 +24,7 @@ _BACKWARD = (
 _KEYS_PER_SLICE = 128  # the card's own number is not published
 _SCORES_AT_ONCE = 1 << 22  # bounds the host's memory
 _HIDDEN = -1e30
+_OFFSETS_WRAP_AT = 2**31  # bytes, within one plane of a mask
 
 _operators = torch.library.Library("hpu", "FRAGMENT")
 
@@ -63,6 +64,8 @@ def _forward(
         output[rows] = (weights.mul_(kept) if p else weights) @ values * inverse_sum[rows]
     if mask is not None and mask.is_floating_point():
         output.masked_fill_(_has_slice_of_infinities(mask), torch.nan)
+    if mask is not None and mask.shape[-2:].numel() * mask.element_size() >= _OFFSETS_WRAP_AT:
+        output.fill_(torch.nan)
     return output, largest, inverse_sum, seed
 
 

@@ -1,22 +1,29 @@
 """Attention on a card gives the CPU's result and gradients, with the fused kernel wherever that can."""
 
+import copy
 import itertools
 import math
+import random
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
+from transformers import AutoModel
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy
 from lightning_hpu._core import bridge
+from lightning_hpu._core.kernels import attention_inputs, attention_recipes
 from lightning_hpu.emulator import counts
 from lightning_hpu.utilities import attention_calls
 from tests.models import Regression, loader, trainer
 from tests.processes import BARE, fork_ranks
+from tests.tiny_configs import tiny_config
 
 pytestmark = pytest.mark.hpu
 
@@ -122,11 +129,114 @@ def test_what_the_kernel_gets_wrong_takes_the_plain_path_and_is_counted():
     assert assert_as_on_cpu(*inputs(), torch.randn(1, 4, 5, 5, requires_grad=True)) == ["its mask needs a gradient"]
     assert assert_as_on_cpu(*inputs(dtype=torch.float16), tolerance=1e-2) == ["its inputs are torch.float16"]
     assert assert_as_on_cpu(*(x[None] for x in inputs())) == ["its inputs have unusual shapes or types"]
-    rows, columns = ([torch.randn(shape) for _ in "qkv"] for shape in ((6, 2, 4, 8), (4, 2, 6, 8)))  # axial attention
-    assert assert_as_on_cpu(*rows) == assert_as_on_cpu(*rows) == ["fused"]
-    assert assert_as_on_cpu(*columns) == ["the kernel would mistake its shape for an earlier one"]
+    dynamic = torch.compile(lambda *given: attend(*given), backend="hpu_backend", dynamic=True)
+    assert assert_as_on_cpu(*inputs(), function=dynamic) == ["it is compiled without `dynamic=False`"]
     with pytest.raises(RuntimeError, match="must match"):
         attend(*(x.to("hpu") for x in inputs(key_heads=2)))
+
+
+def heads_of(projection):
+    """As GPT-2 makes them: three views of one tensor."""
+    return [part.unflatten(-1, (2, 4)).transpose(1, 2) for part in projection.chunk(3, -1)]
+
+
+# Each takes a tensor [4, 6, 24] and the kernel. Within a list, the bridge takes the later calls for the first.
+CONFUSED = {
+    "slices": [
+        lambda x, kernel, part=part: kernel(*heads_of(x[part])) for part in ((), slice(2), (slice(4), slice(3)))
+    ],
+    "offsets": [lambda x, kernel, half=half: kernel(*heads_of(x.chunk(2)[half])) for half in (0, 1)],
+    "lengths": [lambda x, kernel, batch=batch: kernel(*heads_of(x.view(batch, -1, 24))) for batch in (3, 8)],
+    "axes": [lambda x, kernel, batch=batch: kernel(*[x.view(batch, 3, -1, 8)] * 3) for batch in (4, 6)],
+    "gradients": [
+        lambda x, kernel, order=order: torch.cat([kernel(*[x[None]] * 3), x[None]][::order], -1) for order in (1, -1)
+    ],
+}
+
+
+def result_and_gradient(function, x, kernel):
+    output = function(x := x.detach().requires_grad_(), kernel)
+    return output, torch.autograd.grad(output.sin().sum(), x)
+
+
+def bare_kernel(*tensors):
+    return bridge.fused_attention(*tensors, None, 0.0, False, None)
+
+
+def test_layouts_that_the_bridge_confuses_stay_fused_and_right(recwarn):
+    x = torch.randn(4, 6, 24, generator=torch.Generator().manual_seed(0))
+    for first, *others in CONFUSED.values():
+        with suppress(RuntimeError):  # an earlier list may have taken its recipe
+            result_and_gradient(first, x.to("hpu"), bare_kernel)
+        for function in others:
+            with pytest.raises(RuntimeError, match="for the same"):
+                result_and_gradient(function, x.to("hpu"), bare_kernel)
+    for function in [*itertools.chain(*CONFUSED.values())] * 2:
+        actual, expected = (result_and_gradient(function, x.to(device), attend) for device in ("hpu", "cpu"))
+        torch.testing.assert_close(actual, expected, check_device=False, atol=1e-5, rtol=1e-4)
+    assert attention_calls().keys() == {"fused"}
+    assert not recwarn.list
+
+
+def test_a_tag_changes_no_scale_in_float32_and_tells_all_layouts_apart(monkeypatch):
+    draws = random.Random(0)
+    for tags in (attention_recipes._TAGS, 300):  # the second makes hashes collide
+        monkeypatch.setattr(attention_recipes, "_TAGS", tags)
+        for scale in (0.0, 1.0, -0.5, 128**-0.5, *(draws.lognormvariate(0, 9) for _ in range(20))):
+            scales = [attention_recipes.tagged(scale, (tags, index)) for index in range(200)]
+            assert len(set(scales)) == 200
+            assert (torch.tensor(scales) == torch.tensor(scale)).all()
+
+
+@pytest.mark.parametrize("kind", ["bert", "llama", "gpt2"])
+def test_models_stay_fused_when_batches_of_as_many_tokens_change_their_shape(kind):
+    model = AutoModel.from_config(tiny_config(kind, {}), attn_implementation="sdpa")
+    on_card = copy.deepcopy(model).to("hpu")
+    for shape in ((4, 6), (6, 4), (2, 12), (4, 6)):
+        ids, target, results = torch.randint(4, 24, shape), torch.randn(*shape, 32), []
+        for net in (on_card, model):
+            output = net(ids.to(net.device)).last_hidden_state
+            results.append(torch.autograd.grad(output, net.get_input_embeddings().weight, target.to(net.device)))
+        torch.testing.assert_close(*results, check_device=False, atol=1e-3, rtol=1e-3)
+    assert attention_calls() == {"fused": 16}
+
+
+@pytest.mark.parametrize("key_heads", [4, 2])
+def test_the_kernel_is_one_launch_forward_and_one_backward(key_heads):
+    tensors = [x.to("hpu").requires_grad_() for x in inputs(key_heads=key_heads)]
+    gradient = torch.randn(2, 5, 4, 6).to("hpu").transpose(1, 2)
+    for _ in range(2):  # the first call is compared with the plain path
+        start = counts()
+        output = attend(*tensors, dropout_p=0.1, enable_gqa=True)
+        middle = counts()
+        torch.autograd.grad(output, tensors, gradient)
+    assert ((middle - start).flushes, (counts() - middle).flushes, (counts() - start).compilations) == (1, 1, 0)
+
+
+def test_a_mask_whose_offsets_would_wrap_is_applied_in_tiles(lazy, monkeypatch):
+    monkeypatch.setattr("lightning_hpu.emulator.attention._OFFSETS_WRAP_AT", 12 * 4 * 4)
+    monkeypatch.setattr(attention_inputs, "_MOST_MASK_BYTES", 12 * 4 * 4 - 1)
+    tensors = inputs(11, 12, key_heads=2)
+    whole = [x.to("hpu") for x in (*tensors, torch.zeros(2, 1, 11, 12))]
+    assert bridge.fused_attention(*whole, 0.0, False, None).isnan().all()
+    for mask in [*masks(11, 12), torch.randn(2, 4, 11, 12)]:
+        assert assert_as_on_cpu(*tensors, mask, enable_gqa=True) == ["fused"]
+    assert assert_as_on_cpu(*tensors, is_causal=True, enable_gqa=True) == ["fused"]
+
+
+def test_tiles_begin_at_two_gibibytes(monkeypatch):
+    def record(query, key, value, mask, *_):
+        planes.append(mask.shape[-2:].numel() * mask.element_size())
+        return query
+
+    monkeypatch.setattr(bridge, "fused_attention", record)
+    for tokens, tiles in ((2**15 - 1, 1), (2**15, 2), (2**16, 5)):
+        planes = []
+        with FakeTensorMode():
+            x = torch.empty(1, 1, tokens, 8, dtype=torch.bfloat16, device="hpu")
+            assert attend(x, x, x, torch.empty(tokens, tokens, dtype=torch.bool, device="hpu")).shape == x.shape
+        assert (len(planes), sum(planes)) == (tiles, 2 * tokens**2)
+        assert max(planes) < 2**31
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -171,6 +281,36 @@ def test_each_kind_of_input_is_checked_once_and_a_wrong_one_stays_plain(lazy, mo
         attend(*on_card)
         waits.append((counts() - before).host_syncs)
     assert (waits, attention_calls()["fused"]) == ([1, 0], 2)
+
+
+@pytest.mark.parametrize("spoiled", range(3), ids=["query", "key", "value"])
+def test_a_wrong_backward_pass_is_noticed_even_after_the_forward_pass_was_found_right(spoiled, lazy, monkeypatch):
+    def wrong_backward(*given):
+        given = list(given)
+        given[spoiled] = given[spoiled].view_as(given[spoiled])
+        if given[spoiled].requires_grad:
+            given[spoiled].register_hook(lambda gradient: gradient * 1.01)
+        return stock(*given)
+
+    stock, tensors = bridge.fused_attention, inputs()
+    monkeypatch.setattr(bridge, "fused_attention", wrong_backward)
+    attend(*(x.to("hpu") for x in tensors))
+    assert attention_calls() == {"fused": 1}
+    with pytest.warns(UserWarning, match=r"off by 1\.00%"):
+        assert assert_as_on_cpu(*tensors) == ["the fused kernel gave a wrong result"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradients_that_are_mere_rounding_raise_no_alarm_and_the_check_draws_nothing(dtype, recwarn):
+    query, key, value = (x.to("hpu").requires_grad_() for x in inputs(dtype=dtype))
+    states = torch.get_rng_state(), torch.hpu.get_rng_state()
+    attend(query, key[:, :, :1], value[:, :, :1])
+    attend(query, key * 0 + 30, value)
+    attend(query[:, :, 1:] * 1000, key, value)
+    checkpoint(attend, query[:1], key[:1], value[:1], use_reentrant=False).sum().backward()
+    assert attention_calls().keys() == {"fused"}
+    assert not recwarn.list
+    torch.testing.assert_close((torch.get_rng_state(), torch.hpu.get_rng_state()), states)
 
 
 def test_the_switch_turns_it_off_for_the_time_of_a_run():

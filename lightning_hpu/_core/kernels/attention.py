@@ -11,6 +11,7 @@ from torch.library import Library
 from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.kernels.attention_check import error_of_fused
 from lightning_hpu._core.kernels.attention_inputs import Attention, last_mask
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
@@ -25,7 +26,6 @@ _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 _DISAGREES = "the fused kernel gave a wrong result"
 
 _is_right: dict[Hashable, bool] = {}  # by kind of input
-_shapes_by_size: dict[Hashable, Hashable] = {}
 
 
 def register(library: Library) -> None:
@@ -45,7 +45,7 @@ def _attend(
     enable_gqa: bool = False,
 ) -> Tensor:
     attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa)
-    reason = _known_obstacle(attention) or _shape_confusion(attention) or _disagreement(attention)
+    reason = _known_obstacle(attention) or _disagreement(attention)
     if reason is not None:
         if reason not in calls:
             rank_zero_info(f"Some attention runs step by step, without the fused kernel, because {reason}.")
@@ -66,6 +66,9 @@ def _known_obstacle(attention: Attention) -> str | None:
         return "its inputs are sharded or transformed"
     if query.dtype not in _TOLERANCES:
         return f"its inputs are {query.dtype}"
+    # The kernel would leave the graph and run eagerly, with one scale for all layouts (see `attention_recipes`).
+    if any(isinstance(size, torch.SymInt) for size in (*query.shape, *attention.key.shape)):
+        return "it is compiled without `dynamic=False`"
     if not attention.fits_kernel():
         return "its inputs have unusual shapes or types"
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
@@ -76,26 +79,17 @@ def _known_obstacle(attention: Attention) -> str | None:
     return None
 
 
-def _shape_confusion(attention: Attention) -> str | None:
-    """In eager mode the kernel takes contiguous inputs for earlier ones of as many elements."""
-    inputs = attention.kernel_inputs()
-    if bridge.is_lazy() or torch_internals.is_traced(inputs[0]) or not all(x.is_contiguous() for x in inputs):
-        return None
-    shapes = tuple(x.shape for x in inputs)
-    if _shapes_by_size.setdefault(tuple(x.numel() for x in inputs), shapes) == shapes:
-        return None
-    return "the kernel would mistake its shape for an earlier one"
-
-
 def _disagreement(attention: Attention) -> str | None:
     """Compare the two paths, once for each kind of input. Within a graph no value can be read."""
     if torch_internals.is_traced(attention.query):
         return None if all(_is_right.values()) else _DISAGREES
-    kind = attention.kind(with_sizes=not bridge.is_lazy())  # there each check cuts the graph, which compiles anew
+    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in attention.kernel_inputs())
+    # Both runs of a reentrant checkpoint must take one path, though the first has no gradients.
+    with_backward = is_trained or torch_internals.is_in_autograd_function()
+    # In lazy mode each check cuts the graph, which compiles anew.
+    kind = attention.kind(with_sizes=not bridge.is_lazy()), with_backward
     if kind not in _is_right and not bridge.is_capturing():
-        # Hidden from `check` and from the trial of an HPU graph, which would take it for a wait in every step.
-        with torch.no_grad(), torch_internals.without_dispatch_modes():
-            error = attention.error_of_fused()
+        error = error_of_fused(attention, with_backward=with_backward)
         if error is not None:
             _is_right[kind] = error <= _TOLERANCES[attention.query.dtype]
             if not _is_right[kind]:

@@ -1,7 +1,8 @@
 """One call of attention, put as the card's fused kernel wants it."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,12 +10,21 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.kernels.attention_recipes import layout, run_kernel
 
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
-_LOWEST = -1e9
-_ROWS_COMPARED = 4
+LOWEST = -1e9
+# Of one plane [queries, keys]. Beyond it the kernel's offsets wrap.
+_MOST_MASK_BYTES = 2**31 - 1
 
-last_mask: dict[Hashable, tuple[Tensor | None, tuple[Tensor, Tensor]]] = {}  # until the backward pass
+
+class _Tile(NamedTuple):
+    rows: slice
+    mask: Tensor
+    sees_nothing: Tensor
+
+
+last_mask: dict[Hashable, tuple[Tensor | None, list[_Tile]]] = {}  # until the backward pass
 
 
 @dataclass
@@ -36,7 +46,8 @@ class Attention:
         query, key, value = self.kernel_inputs()
         heads_and_widths = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
         forms = [(x.dtype, x.is_contiguous(), *(size if with_sizes else size > 1 for size in x.shape)) for x in given]
-        return self.is_causal, query.shape[2] == key.shape[2], heads_and_widths, *forms
+        layouts = [layout(x) for x in (query, key, value) if with_sizes]
+        return self.is_causal, query.shape[2] == key.shape[2], heads_and_widths, *forms, *layouts
 
     def kernel_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         return _four_dimensions(self.query), _four_dimensions(self.key), _four_dimensions(self.value)
@@ -72,31 +83,18 @@ class Attention:
         query, key, value = self.kernel_inputs()
         # The kernel's own triangle is for square scores without a mask.
         if self.mask is None and (not self.is_causal or query.shape[2] == key.shape[2]):
-            output = bridge.fused_attention(query, key, value, None, self.dropout, self.is_causal, self.scale)
+            output = run_kernel(query, key, value, None, self.dropout, self.is_causal, self.scale)
         else:
-            additive, sees_nothing = self._kernel_mask()
-            output = bridge.fused_attention(query, key, value, additive, self.dropout, False, self.scale)
-            output = output.masked_fill(sees_nothing, 0)  # as PyTorch
+            tiles, parts = self._tiles(), []
+            for rows, additive, sees_nothing in tiles:
+                queries = query if len(tiles) == 1 else query[:, :, rows]
+                part = run_kernel(queries, key, value, additive, self.dropout, False, self.scale)
+                parts.append(part.masked_fill(sees_nothing, 0))  # as PyTorch
+            output = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
         return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
 
-    def error_of_fused(self) -> float | None:
-        """Its distance from the plain path on a few queries, as a share of the result. None if that is not finite."""
-        query, key, value = self.kernel_inputs()
-        step = -(-query.shape[2] // _ROWS_COMPARED)
-        rows = slice((query.shape[2] - 1) % step, None, step)
-        mask = self._whole_mask(rows) if self.is_causal or self.mask is not None else None
-        expected = Attention(query[:, :, rows], key, value, mask, 0.0, False, self.scale, self.enable_gqa).plain()
-        actual = _four_dimensions(replace(self, dropout=0.0).fused())[:, :, rows]
-        difference = actual.float() - expected.float()
-        if mask is not None and mask.is_floating_point():  # what padding attends to is a matter of rounding
-            difference = difference.masked_fill((mask <= _LOWEST / 2).all(-1, keepdim=True), 0)
-        error, size = torch.stack([difference.norm(), expected.float().norm()]).cpu()
-        if not size.isfinite():
-            return None
-        return float(error / size.clamp(min=torch.finfo().tiny))
-
-    def _kernel_mask(self) -> tuple[Tensor, Tensor]:
-        """And the queries that see nothing. The backward pass keeps both, so layers with one mask share them."""
+    def _tiles(self) -> list[_Tile]:
+        """Prepare the mask, in as few tiles as the kernel allows. Layers with one mask share the result."""
         is_recorded = torch_internals.is_traced(self.query) or bridge.is_capturing()
         key = None
         if self.mask is not None and self.query.requires_grad and not (is_recorded or self.mask.is_inference()):
@@ -104,22 +102,32 @@ class Attention:
             key = id(self.mask), torch_internals.version(self.mask), *shapes
         if key in last_mask:
             return last_mask[key][1]
-        mask = self._whole_mask(slice(None))
-        is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
-        prepared = self._finite(mask, is_hidden), is_hidden.all(-1, keepdim=True)
+        queries = self.query.shape[-2]
+        step = _MOST_MASK_BYTES // (self.key.shape[-2] * self.query.element_size())
+        tiles = [self._tile(slice(start, min(start + step, queries))) for start in range(0, queries, step)]
         if key:
             last_mask.clear()
-            last_mask[key] = self.mask, prepared
-        return prepared
+            last_mask[key] = self.mask, tiles
+        return tiles
 
-    def _whole_mask(self, rows: slice) -> Tensor:
+    def _tile(self, rows: slice) -> _Tile:
+        """Make these queries' mask additive and finite, in a shape that the kernel takes."""
+        mask, dtype = self.whole_mask(rows), self.query.dtype
+        is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
+        bias = torch.zeros_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask.clamp(min=LOWEST).to(dtype)
+        bias.masked_fill_(is_hidden, 2 * LOWEST)  # what is hidden stays below all else
+        query, key, _ = self.kernel_inputs()
+        queries = rows.stop - rows.start if mask.shape[1] > 1 else -1
+        return _Tile(rows, bias.expand(query.shape[0], -1, queries, key.shape[2]), is_hidden.all(-1, keepdim=True))
+
+    def whole_mask(self, rows: slice) -> Tensor:
         """The mask of these queries with causality folded in, and without what `expand` has repeated."""
         mask = None if self.mask is None else _four_dimensions(self.mask.detach())
         if mask is not None:
             for dim in (0, 1, 2):
                 if mask.stride(dim) == 0 and mask.shape[dim] > 1:
                     mask = mask.narrow(dim, 0, 1)
-            if mask.shape[2] > 1 and rows != slice(None):
+            if mask.shape[2] > 1 and rows != slice(0, mask.shape[2]):
                 mask = mask[:, :, rows]
             if not self.is_causal:
                 return mask
@@ -128,14 +136,6 @@ class Attention:
         if mask is None:
             return is_earlier
         return mask & is_earlier if mask.dtype == torch.bool else torch.where(is_earlier, mask, -torch.inf)
-
-    def _finite(self, mask: Tensor, is_hidden: Tensor) -> Tensor:
-        """An additive mask in a shape that the kernel takes. What is hidden stays below all else."""
-        dtype = self.query.dtype
-        bias = torch.zeros_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask.clamp(min=_LOWEST).to(dtype)
-        query, key, _ = self.kernel_inputs()
-        queries = query.shape[2] if mask.shape[1] > 1 else -1
-        return bias.masked_fill_(is_hidden, 2 * _LOWEST).expand(query.shape[0], -1, queries, key.shape[2])
 
 
 def _four_dimensions(tensor: Tensor) -> Tensor:

@@ -1,3 +1,4 @@
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from ..utils.internal import is_lazy
 
 __all__ = ["FusedSDPA"]
 
-_shapes_by_size: dict[tuple[int, ...], list[torch.Size]] = {}
+_layouts_by_recipe: dict[Hashable, list[Any]] = {}
 
 
 class FusedSDPA(torch.autograd.Function):
@@ -33,12 +34,12 @@ class FusedSDPA(torch.autograd.Function):
             raise NotImplementedError(f"FusedSDPA has no kernel for the device {q.device}.")
         if recomputes and is_training and softmax_mode == "fast" and not is_causal:
             raise AssertionError("In training with recomputation, the fast softmax needs `is_causal`.")
-        _refuse_known_size_in_new_shape(q, k, v)
         ctx.shapes = q.shape, k.shape, v.shape
         ctx.settings = is_causal, dropout_p, q.shape[-1] ** -0.5 if scale is None else scale, softmax_mode
         is_grouped = q.dim() == 4 and k.shape[1] not in (1, q.shape[1])
         if is_grouped:
             q, k, v, attn_mask = _by_group(q, k, v, attn_mask)
+        _refuse_recipe_of_other_layout((ctx.settings, is_training), q, k, v, attn_mask)
         output, *statistics = torch.ops.hpu.sdpa_recomp_fwd(
             q, k, v, attn_mask, dropout_p, ctx.settings[2], is_causal, is_training, softmax_mode, None, "left"
         )
@@ -54,6 +55,7 @@ class FusedSDPA(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         *saved, output, _ = ctx.saved_tensors
         dout, output = dout.reshape(ctx.output_shape), output.reshape(ctx.output_shape)
+        _refuse_recipe_of_other_layout(ctx.settings, dout, *saved[:4])
         grads = torch.ops.hpu.sdpa_recomp_bwd(dout, *saved, *ctx.settings, output)
         return *(grad.reshape(shape) for grad, shape in zip(grads, ctx.shapes, strict=True)), *[None] * 6
 
@@ -68,13 +70,20 @@ def _by_group(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Ten
     return q.unflatten(1, (groups, -1)), k.unsqueeze(2), v.unsqueeze(2), mask
 
 
-def _refuse_known_size_in_new_shape(*inputs: Tensor) -> None:
-    if is_lazy() or is_fake(inputs[0]) or not all(tensor.is_contiguous() for tensor in inputs):
+def _refuse_recipe_of_other_layout(settings: Hashable, *inputs: Tensor | None) -> None:
+    """Raise where a card in eager mode would reuse what it compiled for other sizes, strides or offsets.
+
+    The bridge finds a recipe by the scalar arguments and by the tensors, but it puts a strided view's base in its
+    place. Contiguous inputs are reported to count by their number of elements alone.
+    """
+    tensors = [x for x in inputs if x is not None]
+    if is_lazy() or is_fake(tensors[0]):
         return
-    shapes = [tensor.shape for tensor in inputs]
-    earlier = _shapes_by_size.setdefault(tuple(shape.numel() for shape in shapes), shapes)
-    if earlier != shapes:
+    extents = [(x.numel(), x.storage_offset()) if x.is_contiguous() else x.untyped_storage().nbytes() for x in tensors]
+    layouts = [x.shape if x.is_contiguous() else (x.shape, x.stride(), x.storage_offset()) for x in tensors]
+    earlier = _layouts_by_recipe.setdefault((settings, *extents, *((x.dtype, x.dim()) for x in tensors)), layouts)
+    if earlier != layouts:
         raise RuntimeError(
-            f"In eager mode a card would give wrong values here: FusedSDPA has had contiguous inputs of as many"
-            f" elements in the shapes {[list(shape) for shape in earlier]}, and takes these for the same."
+            "In eager mode a card would fail or give wrong values here: FusedSDPA has had inputs of as many elements,"
+            f" or views of equally large tensors, laid out as {earlier}, and takes {layouts} for the same."
         )
