@@ -1,9 +1,13 @@
 """HPU graphs must change nothing but how often the model's Python runs."""
 
 import copy
+import functools
+import random
 import warnings
 from collections import Counter
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -134,6 +138,54 @@ def test_a_module_that_a_replay_would_get_wrong_runs_as_python_and_says_so(reaso
     assert "`net`" in messages[0]
     assert reason in messages[0]
     assert python_calls[True] == 12
+
+
+GLOBAL_GENERATORS = random.Random(), np.random.RandomState()  # made before the tests' `gc.freeze`
+
+
+def test_draws_on_the_host_go_on_wherever_their_generator_is_kept():
+    class Scaled(nn.Linear):
+        def __init__(self, draw, **attributes):
+            super().__init__(8, 8)
+            vars(self).update(attributes, draw=draw)
+
+        def forward(self, x):
+            return super().forward(x) * (1 + self.draw(self) / 4)
+
+    def make_net():
+        for seed in (random.seed, np.random.seed, *(generator.seed for generator in GLOBAL_GENERATORS)):
+            seed(0)
+        enclosed, made_late = np.random.default_rng(1), functools.cache(lambda: np.random.default_rng(2))
+        return nn.Sequential(
+            Scaled(lambda self: self.own.random(), own=random.Random(3)),
+            Scaled(lambda self: self.all["a"][0].random(), all={"a": [np.random.default_rng(4)]}),
+            Scaled(lambda self: self.helper.own.randn(), helper=SimpleNamespace(own=np.random.RandomState(5))),
+            Scaled(lambda self: torch.rand([], generator=self.own).item(), own=torch.Generator().manual_seed(6)),
+            Scaled(lambda _: enclosed.random()),
+            Scaled(lambda _: made_late().random()),
+            Scaled(lambda _: GLOBAL_GENERATORS[0].random()),
+            Scaled(lambda _: GLOBAL_GENERATORS[1].randn()),
+            Scaled(lambda _: random.random()),
+            Scaled(lambda _: np.random.rand()),
+            Net(),
+        )
+
+    _, messages = fit_both_ways(lambda: Regression(make_net))
+    assert messages and all("random numbers on the host" in message for message in messages)
+    assert python_calls[True] == 3  # its neighbours are rejected, and it is not
+
+
+def test_generators_without_a_lasting_state_are_noticed():
+    class Noisy(Net):
+        def body(self, x):
+            return self.second(x) * draw()
+
+    for make in (random.SystemRandom, np.random.default_rng):
+        draw = lambda make=make: make().random()  # noqa: E731
+        python_calls.clear()
+        with pytest.warns(UserWarning, match="`net` draws random numbers on the host"):
+            trainer(strategy=graphed(), limit_val_batches=0).fit(Regression(Noisy), loader())
+        assert python_calls[True] == 6
 
 
 def test_a_backward_pass_that_falls_back_to_the_cpu_is_not_captured():

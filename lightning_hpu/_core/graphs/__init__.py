@@ -1,4 +1,7 @@
-"""HPU graphs for any model: `cache` decides what is replayed, `replay_safety` what may be, and `replay` does it."""
+"""HPU graphs for any model.
+
+`cache` decides what is replayed, `replay_safety` and `host_draws` what may be, and `replay` does it.
+"""
 
 from lightning_hpu._core.graphs.cache import GraphCache
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.graphs import replay_safety
+from lightning_hpu._core.graphs.host_draws import HostGenerators
 from lightning_hpu._core.graphs.replay import RecordedCall
 from lightning_hpu._core.modules import may_log
 from lightning_hpu._core.torch_internals import tree_flatten, tree_unflatten
@@ -38,6 +39,7 @@ class GraphCache:
         self._addresses: dict[nn.Module, list[int]] = {}
         self._moves: Counter[nn.Module] = Counter()
         self._on_trial: list[nn.Module] = []  # the running modules, outermost first
+        self._generators = HostGenerators()
         self._is_capturing = False
         self._has_warned_full = False
         self.add_model(model)
@@ -83,7 +85,10 @@ class GraphCache:
             return run()
         if recorded is None:
             return self._try(module, key, run, inputs)
-        recorded.append(self._capture(module, leaves, layout, inputs))
+        # The search for new generators is too slow for every trial, so the capture is watched as well.
+        self._generators.add_new()
+        with self._generators.watch(partial(self._reject, [module])):
+            recorded.append(self._capture(module, leaves, layout, inputs))
         return recorded[-1](inputs)
 
     def _forget_if_moved(self, module: nn.Module) -> None:
@@ -99,7 +104,10 @@ class GraphCache:
 
     def _try(self, module: nn.Module, key: Hashable, run: Any, inputs: Sequence[Tensor]) -> Any:
         self._calls[module][key] = []
-        with replay_safety.watch_operators(lambda reason: self._reject(self._on_trial, reason)):
+        with (
+            self._generators.watch(partial(self._reject, [module])),
+            replay_safety.watch_operators(lambda reason: self._reject(self._on_trial, reason)),
+        ):
             result, obstacle = replay_safety.run_and_check(module, partial(self._run_within_trial, module, run), inputs)
         if sum(not calls for calls in self._calls.get(module, {}).values()) > _MOST_TRIALS:
             obstacle = "gets a new shape or constant in every call"

@@ -1,8 +1,6 @@
 """Whether replaying a module gives what running it gives. A replay repeats the card's work and skips the Python."""
 
 import enum
-import random
-import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -79,7 +77,7 @@ def watch_operators(report: Callable[[str], None]) -> Iterator[None]:
 
 def run_and_check(module: nn.Module, call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, str | None]:
     """Run the call as usual. Return its result, and what it did outside the card that a replay would not do."""
-    state, versions, draws = python_state(module), _versions(inputs), _host_random_state()
+    state, versions = python_state(module), _versions(inputs)
     result = call()
     if has_hooks(module):
         return result, "has hooks"
@@ -87,8 +85,6 @@ def run_and_check(module: nn.Module, call: Callable[[], Any], inputs: Sequence[T
         return result, "changes its own attributes"
     if _versions(inputs) != versions:
         return result, "changes an input in place"
-    if _host_random_state() != draws:
-        return result, "draws random numbers on the host"
     for leaf in tree_leaves(result):
         if not is_replayable(leaf):
             hint = " (pass `use_cache=False`)" if type(leaf).__name__.endswith("Cache") else ""
@@ -98,8 +94,3 @@ def run_and_check(module: nn.Module, call: Callable[[], Any], inputs: Sequence[T
 
 def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [torch_internals.version(tensor) for tensor in tensors if not tensor.is_inference()]
-
-
-def _host_random_state() -> object:
-    numpy = sys.modules.get("numpy")
-    return random.getstate(), numpy and (numpy.random.get_state()[1].tobytes(), numpy.random.get_state()[2:])
