@@ -43,13 +43,13 @@ def _generation() -> Iterator[Result]:
 
     text = "\n\n".join(itertools.islice(examples.paragraphs(), 800))
     rows = AutoTokenizer.from_pretrained(_SMOL)(text, return_tensors="pt").input_ids[0].unfold(0, 256, 256).to("hpu")
-    calibration, held_out = rows[:8], rows[-16:]
+    held_out = rows[-16:]
 
     def perplexity(model: Any) -> float:
         return math.exp(sum(model(row[None], labels=row[None]).loss.item() for row in held_out) / len(held_out))
 
     wide, short = (AutoModelForCausalLM.from_pretrained(_SMOL, dtype=torch.bfloat16) for _ in range(2))
-    quantize_to_fp8(short, lambda: [short(row[None]).logits.shape for row in calibration])
+    quantize_to_fp8(short)
     ratio = perplexity(short) / perplexity(wide.to("hpu"))
     yield Result("FP8 weights: perplexity of SmolLM2-135M, over bf16's", [ratio], at_most=1.05)
     layers = [part for part in short.modules() if isinstance(part, FP8Linear)]

@@ -127,7 +127,7 @@ class _Pass(LightningModule):
                 setattr(config, name, getattr(config, name) // row.cards)
         self.model = T.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
         if row.precision == "fp8":
-            quantize_to_fp8(self.model, lambda: None)
+            quantize_to_fp8(self.model)
             for layer in self.model.modules():
                 vars(layer)["_is_measuring"] = False
         self.model.to("hpu")

@@ -12,13 +12,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
+from lightning_hpu.utilities import quantize_to_fp8
 
 from ..common.data.cache import Sample
 from ..common.errors import RecipeError
 from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
 from ..common.sharding import full_state_dict
-from . import architecture, calibration, experts, latency, lora
+from . import architecture, experts, latency, lora
 from . import tensor_parallel as parallel
 from .decoding import Generator, Request
 from .loss import causal_losses
@@ -40,7 +41,7 @@ class LLMModule(RecipeModule):
         bucket_size: Prompts and the cache are padded to a few multiples of this many tokens.
         stop: Texts that end a continuation. The prediction is what comes before the first of them.
         tensor_parallel: In `predict`, split the model over this many devices. Further devices hold further copies.
-        fp8_weights: In `predict`, hold the linear layers in FP8, calibrated on the first prompts. Gaudi only.
+        fp8_weights: In `predict`, hold the linear layers in FP8. Gaudi only.
         latency_runs: After `predict`, time one full batch this often, and report the median.
         lora_rank: Train adapters of this rank and nothing else. 0 trains all weights.
         lora_alpha: Adapters are scaled by this over their rank.
@@ -257,7 +258,9 @@ class LLMModule(RecipeModule):
         if self.tensor_parallel > 1:
             parallel.split(model, self.tensor_parallel, device, self._weight_dtype)
         if self.fp8_weights:
-            calibration.quantize(model, self.datamodule, device, self._weight_dtype)
+            if self.tensor_parallel > 1:
+                parallel.use_plain_layers(model)
+            quantize_to_fp8(model, dtype=self._weight_dtype)
         else:
             parallel.move(model, device, self._weight_dtype)
         if convert_layers := getattr(self.trainer.strategy, "convert_layers", None):

@@ -1,3 +1,4 @@
+import copy
 import logging
 import math
 
@@ -15,6 +16,7 @@ from torch import nn
 from lightning_hpu import GaudiConfig, HPUAccelerator, HPUPrecisionPlugin, SingleHPUStrategy, emulator
 from lightning_hpu._core import bridge, stalls
 from lightning_hpu._core.layers import fp8, linear
+from lightning_hpu.fabric import SingleHPUStrategy as FabricStrategy
 from tests import models
 from tests.processes import fork_ranks
 from tests.recipes.llm import tiny
@@ -59,9 +61,9 @@ def test_a_layer_multiplies_rounded_operands_forward_and_backward(card, largest,
         net, x, grad = nn.Sequential(nn.Linear(7, 5), nn.Linear(5, 5)), torch.randn(3, 7), torch.randn(3, 5).bfloat16()
         weight, bias = net[0].weight.detach().clone(), net[0].bias.detach().bfloat16()
         on_card = x.to("hpu").requires_grad_()
-        with fp8.converted(net.to("hpu"), ()):
+        with fp8.converted(net.to("hpu"), ()), torch.autocast("hpu", torch.bfloat16):
             output = net[0](on_card)
-            output.backward(grad.to("hpu"))
+        output.backward(grad.to("hpu"))
         x5, weight5, grad5 = (rounded(one.float(), fp8.E5M2, 57344) for one in (x, weight, grad))
         product = rounded(x, fp8.E4M3, largest) @ rounded(weight, fp8.E4M3, largest).T
         expected = (product + bias).bfloat16(), grad5 @ weight5, grad5.T @ x5, grad.float().sum(0)
@@ -81,7 +83,7 @@ def test_scales_are_never_zero_infinite_or_nan(amax, largest):
 @pytest.mark.hpu
 def test_zeros_stay_zeros_and_an_infinity_is_not_hidden():
     net = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2)).to("hpu")
-    with fp8.converted(net, ()):
+    with fp8.converted(net, ()), torch.autocast("hpu", torch.bfloat16):
         assert not net[0](torch.zeros(1, 2, device="hpu")).any()
         assert net[0](torch.tensor([[1, math.inf]]).to("hpu")).isnan().all()
 
@@ -118,6 +120,32 @@ def test_fabric_multiplies_in_fp8():
     with stalls.OperatorWatcher(lambda op, *_: names.append(op.name())):
         fabric.backward(net(torch.ones(2, 8, device="hpu", requires_grad=True)).sum())
     assert names.count("hpu::fp8_gemm_v2") == 3
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("is_recorded", [False, True], ids=["plain", "graphs"])
+def test_a_layer_stays_in_float32_where_the_model_turns_autocast_off(is_recorded, lazy):
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.head = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                exact = self.layer(x.float())
+            return exact, self.layer(x)
+
+    switches = GaudiConfig(**{"use_hpu_graphs" if lazy else "torch_compile": is_recorded})
+    fabric = Fabric(strategy=FabricStrategy(gaudi_config=switches), precision="fp8")
+    reference = Twice()
+    net = fabric.setup(copy.deepcopy(reference))
+    for x, _ in models.batches(3):
+        x = x.bfloat16().float()  # Fabric rounds the inputs
+        (exact, short), (expected, _) = net(fabric.to_device(x)), reference(x)
+        pairs = (exact, net), (expected, reference)
+        results = [(y, torch.autograd.grad(y.square().sum(), model.layer.weight)) for y, model in pairs]
+        torch.testing.assert_close(*results, check_device=False)
+        assert 0.01 < (short.cpu() - expected).norm() / expected.norm() < 0.1  # bfloat16 is closer
 
 
 def test_one_line_says_what_stays_wide(caplog):

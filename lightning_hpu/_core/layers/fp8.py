@@ -61,6 +61,8 @@ def cast(x: Tensor, magnitude: Tensor, dtype: torch.dtype, largest: float) -> tu
 def _forward(layer: Any, largest: float, input: Tensor) -> Tensor:
     if input.device.type != "hpu":
         raise MisconfigurationException(f"This layer multiplies in FP8, which the device {input.device} cannot do.")
+    if input.dtype == torch.float32 and not torch.is_autocast_enabled("hpu"):
+        return type(layer).forward(layer, input)  # the model asks for float32 here, as routers do
     rows = input.reshape(-1, input.shape[-1])
     keeps_input = torch.is_grad_enabled() and layer.weight.requires_grad
     output = _Product.apply(rows, linear.matrix(layer), layer.bias, largest, keeps_input)

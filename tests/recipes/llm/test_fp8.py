@@ -1,6 +1,11 @@
+import math
+
 import pytest
 import torch
+from torch import nn
 
+from lightning_hpu import emulator
+from lightning_hpu._core import bridge
 from lightning_hpu.utilities import quantize_to_fp8
 from lightning_hpu_recipes.common.errors import RecipeError
 from tests.processes import fork_ranks
@@ -18,10 +23,29 @@ def test_logits_stay_close(kind, lazy):
 
 
 @pytest.mark.hpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_of_any_size_are_right_whatever_their_neighbours_and_the_host_never_waits(dtype, lazy):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(8192, 64, bias=False), nn.Linear(64, 4))
+    rows = torch.randn(26, 8192) * torch.logspace(-12, 12, 26)[:, None]
+    rows[::2, 0] *= 1000
+    expected = net[0](rows).detach()
+    odd = torch.tensor([[0.0], [math.inf], [math.nan]]) * torch.ones(8192)
+    quantize_to_fp8(net, dtype=dtype)
+    batch, before = torch.cat([rows, odd]).to(dtype).to("hpu"), emulator.counts()
+    output = net[0](batch)
+    used = emulator.counts() - before
+    assert (used.host_syncs, sum(bridge.cpu_fallbacks().values())) == (0, 0)
+    assert ((output[:26].cpu().float() - expected).norm(dim=1) < 0.08 * expected.norm(dim=1)).all()
+    assert not output[26].any() and not output[27:].isfinite().any()
+    torch.testing.assert_close(net[0](batch[3]), output[3], atol=0, rtol=1e-2)
+
+
+@pytest.mark.hpu
 def test_the_wide_model_is_never_whole_on_the_card():
     model = tiny.model(num_hidden_layers=16, hidden_size=128, intermediate_size=128)
     in_bfloat16 = 2 * model.num_parameters()
-    quantize_to_fp8(model, lambda: model(torch.ones(1, 2, dtype=torch.long, device="hpu")))
+    quantize_to_fp8(model)
     assert torch.hpu.max_memory_allocated() < 0.6 * in_bfloat16
 
 
