@@ -11,7 +11,6 @@ from torch.library import Library
 from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
-from lightning_hpu._core.kernels.attention_check import error_of_fused
 from lightning_hpu._core.kernels.attention_inputs import Attention, last_mask
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
@@ -89,7 +88,7 @@ def _disagreement(attention: Attention) -> str | None:
     # In lazy mode each check cuts the graph, which compiles anew.
     kind = attention.kind(with_sizes=not bridge.is_lazy()), with_backward
     if kind not in _is_right and not bridge.is_capturing():
-        error = error_of_fused(attention, with_backward=with_backward)
+        error = attention.error_of_fused(with_backward)
         if error is not None:
             _is_right[kind] = error <= _TOLERANCES[attention.query.dtype]
             if not _is_right[kind]:

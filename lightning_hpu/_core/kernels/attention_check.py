@@ -1,13 +1,15 @@
 """Compares the fused kernel with the plain path on a few queries, forward and backward."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.kernels.attention_inputs import LOWEST, Attention
+
+if TYPE_CHECKING:
+    from lightning_hpu._core.kernels.attention_inputs import Attention
 
 _ROWS_COMPARED = 4
 # The gradients of queries and keys are differences, which may be nothing but rounding. So their errors are measured
@@ -15,7 +17,7 @@ _ROWS_COMPARED = 4
 _SHARE_OF_TERMS = 0.1
 
 
-def error_of_fused(attention: Attention, *, with_backward: bool) -> float | None:
+def largest_error(attention: "Attention", with_backward: bool) -> float | None:
     """Return the largest error as a share of the result, or None if the plain path's result is not finite."""
     with (
         # `check` and the trial of an HPU graph would take this for a wait in every step.
@@ -30,7 +32,7 @@ def error_of_fused(attention: Attention, *, with_backward: bool) -> float | None
     return float((errors / sizes.clamp(min=torch.finfo().tiny)).max())
 
 
-def _errors_and_sizes(attention: Attention, with_backward: bool) -> Tensor:
+def _errors_and_sizes(attention: "Attention", with_backward: bool) -> Tensor:
     inputs = query, key, value = [x.detach().requires_grad_(with_backward) for x in attention.kernel_inputs()]
     attention = replace(attention, query=query, key=key, value=value, dropout=0.0)
     step = -(-query.shape[2] // _ROWS_COMPARED)
@@ -39,7 +41,7 @@ def _errors_and_sizes(attention: Attention, with_backward: bool) -> Tensor:
     sample = replace(attention, query=query[:, :, rows], mask=mask, is_causal=False)
     outputs = [attention.fused()[:, :, rows], sample.plain()]
     if mask is not None and mask.is_floating_point():  # what padding attends to is a matter of rounding
-        outputs = [output.masked_fill((mask <= LOWEST / 2).all(-1, keepdim=True), 0) for output in outputs]
+        outputs = [output.masked_fill(attention.is_padding(mask), 0) for output in outputs]
     pairs = [outputs]
     floors: list[Any] = [0.0]
     if with_backward:

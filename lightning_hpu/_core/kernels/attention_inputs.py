@@ -10,10 +10,11 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.kernels import attention_check
 from lightning_hpu._core.kernels.attention_recipes import layout, run_kernel
 
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
-LOWEST = -1e9
+_LOWEST = -1e9
 # Of one plane [queries, keys]. Beyond it the kernel's offsets wrap.
 _MOST_MASK_BYTES = 2**31 - 1
 
@@ -93,6 +94,15 @@ class Attention:
             output = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
         return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
 
+    def error_of_fused(self, with_backward: bool) -> float | None:
+        """Measure the kernel against the plain path. `estimate` leaves this method's work out of a step."""
+        return attention_check.largest_error(self, with_backward)
+
+    @staticmethod
+    def is_padding(additive_mask: Tensor) -> Tensor:
+        """Tell for each query whether all keys are masked."""
+        return (additive_mask <= _LOWEST / 2).all(-1, keepdim=True)
+
     def _tiles(self) -> list[_Tile]:
         """Prepare the mask, in as few tiles as the kernel allows. Layers with one mask share the result."""
         is_recorded = torch_internals.is_traced(self.query) or bridge.is_capturing()
@@ -114,8 +124,8 @@ class Attention:
         """Make these queries' mask additive and finite, in a shape that the kernel takes."""
         mask, dtype = self.whole_mask(rows), self.query.dtype
         is_hidden = ~mask if mask.dtype == torch.bool else mask == -torch.inf
-        bias = torch.zeros_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask.clamp(min=LOWEST).to(dtype)
-        bias.masked_fill_(is_hidden, 2 * LOWEST)  # what is hidden stays below all else
+        bias = torch.zeros_like(mask, dtype=dtype) if mask.dtype == torch.bool else mask.clamp(min=_LOWEST).to(dtype)
+        bias.masked_fill_(is_hidden, 2 * _LOWEST)  # what is hidden stays below all else
         query, key, _ = self.kernel_inputs()
         queries = rows.stop - rows.start if mask.shape[1] > 1 else -1
         return _Tile(rows, bias.expand(query.shape[0], -1, queries, key.shape[2]), is_hidden.all(-1, keepdim=True))
