@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import statistics
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,10 +12,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from lightning_hpu import emulator
 from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._selftest.cases import BOTH, EAGER, LAZY, Case, expect, refused
 
 CASES: list[Case] = []
+_TIMED_CALLS = 21
 
 
 def assumption(modes: tuple[str, ...] = BOTH, **options: Any) -> Callable[[Any], Any]:
@@ -119,14 +123,14 @@ def autocast_lists() -> None:
         expect([x.relu().dtype, x.tanh().dtype, (x @ x).dtype], [torch.bfloat16, torch.float32, torch.float32])
 
 
-@assumption()
+@assumption(LAZY)
 def new_shapes() -> None:
     """A new shape or dtype compiles, and a known one does not."""
     inputs = [card([1.0] * 2), card([2.0] * 2), card([1.0] * 3), card([1.0] * 3, torch.bfloat16), card([3.0] * 2)]
     expect([bool(compiles(torch.sin, x)) for x in inputs], [True, False, True, True, False])
 
 
-@assumption()
+@assumption(LAZY)
 def scalars() -> None:
     """A new Python number does not recompile `add`, `sub`, `mul`, `div`, `addcmul` or `gt`, but does `leaky_relu`."""
     x = card([1.0, 2.0])
@@ -134,6 +138,52 @@ def scalars() -> None:
     calls |= {"addcmul": lambda n: x.addcmul(x, x, value=n), "leaky_relu": lambda n: F.leaky_relu(x, n)}
     again = [name for name, call in calls.items() if [compiles(call, n) for n in (0.3, 0.4, 0.6)][-1]]
     expect(again, ["leaky_relu"])
+
+
+@assumption(EAGER)
+def eager_compilations() -> None:
+    """In eager mode the bridge counts the compilation of a compiled graph, and not that of an ordinary operator."""
+    x, compiled = card([1.0] * 2), torch.compile(lambda x: x.sin().cos(), backend="hpu_backend", dynamic=False)
+    expect([bool(compiles(work, x)) for work in (torch.sin, compiled, compiled)], [False, True, False])
+
+
+@assumption(EAGER)
+def long_lists() -> str:
+    """A foreach call of over 16 tensors compiles at every call. This case reports the times that show it."""
+
+    def seconds(count: int) -> float:
+        tensors, times = [card([1.0] * 256) for _ in range(count)], []
+        for _ in range(_TIMED_CALLS):
+            bridge.hpu().synchronize()
+            start = time.perf_counter()
+            torch_internals.foreach_add_(tensors, 1.0)
+            bridge.hpu().synchronize()
+            times.append(time.perf_counter() - start)
+        expect(tensors[-1][0].item(), 1 + _TIMED_CALLS)
+        return statistics.median(times)
+
+    short, long = seconds(8), seconds(64)
+    if emulator.is_active():
+        return "Emulated time says nothing about a card."
+    return (
+        f"A list of 8 takes {short * 1e3:.3g} ms, and one of 64 takes {long * 1e3:.3g} ms: {long / short:.0f} times as"
+        " long. Far over 8 times confirms the claim."
+    )
+
+
+@assumption(EAGER)
+def eager_within_compiled() -> None:
+    """`hpu_backend` runs `_foreach_addcdiv` outside its graph, and with `use_eager_fallback=False` refuses it."""
+
+    def compiled(name: str) -> Tensor:
+        operator, x = torch_internals.operator(f"aten::_foreach_{name}"), card([2.0])
+        lists = [[x]] * (3 if "addc" in name else 2)
+        work = torch.compile(lambda: operator(*lists)[0], backend="hpu_backend", options={"use_eager_fallback": False})
+        return work().cpu()
+
+    expect(compiled("mul.List").item(), 4)
+    with refused("a compiled `_foreach_addcdiv`"):
+        compiled("addcdiv.Scalar")
 
 
 @assumption(LAZY)

@@ -189,7 +189,7 @@ def fallback_in_a_capture() -> None:
         x.renorm(2, 0, 1.0)
 
 
-@assumption()
+@assumption(LAZY)
 def foreach_kernels() -> None:
     """The card has foreach kernels, which PyTorch does not choose. Unlike `mul`, they compile each new number."""
     weights: list[torch.Tensor] = [nn.Parameter(card([1.0] * size)) for size in (1, 2)]

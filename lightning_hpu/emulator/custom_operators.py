@@ -1,12 +1,14 @@
 """The bridge's own operators, `torch.ops.hpu`: how one is defined, and the one that DeepSpeed calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_hpu.emulator import shapes
+from lightning_hpu.emulator.runtime import core
 
 _ADAMW = (
     "optimizer_adamw(Tensor[] gradient_vec, Tensor(a!)[] weight_vec, Tensor(b!)[] exp_avg_vec,"
@@ -47,7 +49,21 @@ def is_only_counted(written: list[Tensor], read: list[Tensor]) -> bool:
     return shapes.is_active
 
 
+@contextmanager
+def one_launch() -> Iterator[None]:
+    """Gather the operators within into one graph, which is compiled once and kept. Lazy mode does so anyway."""
+    if core.is_gathering():
+        yield
+        return
+    core.gather(True)
+    try:
+        yield
+    finally:
+        core.gather(False)
+
+
 @torch.no_grad()
+@one_launch()
 def adamw(
     gradients: list[Tensor],
     weights: list[Tensor],

@@ -1,6 +1,7 @@
 """Emulation with shapes only, for estimates. One process stands for all ranks of a job, which it takes to be alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,16 @@ def start() -> None:
 def is_unknown(tensor: Tensor) -> bool:
     """Whether its values follow from an operator that was skipped."""
     return bool(core.is_unknown(tensor))
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Leave the operators within out of what `take` gives. Their memory counts."""
+    before = core.count_launches(False)
+    try:
+        yield
+    finally:
+        core.count_launches(before)
 
 
 def take() -> tuple[list[Launch], list[Collective]]:

@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import PyTorchProfiler
 
-from lightning_hpu import HPUProfiler
+from lightning_hpu import GaudiConfig, HPUProfiler, SingleHPUStrategy
 from lightning_hpu.callbacks import MemoryMonitor, RecompilationMonitor, ThroughputMeter
 from lightning_hpu.data import StaticLoader
 from tests.models import Regression, batches, loader, trainer
@@ -53,7 +53,8 @@ def test_the_recompilation_monitor_names_the_input_that_changed(lazy, recwarn):
     def fit(sizes):
         monitor = RecompilationMonitor(warmup_steps=3)
         data = [{"tokens": torch.ones(size, 8), "fixed": torch.ones(1)} for size in sizes]
-        trainer(callbacks=monitor).fit(Model(), loader(data))
+        strategy = SingleHPUStrategy(gaudi_config=GaudiConfig(torch_compile=not lazy))
+        trainer(callbacks=monitor, strategy=strategy).fit(Model(), loader(data))
         return monitor.recompilations, [str(w.message) for w in recwarn if "Recompiled" in str(w.message)]
 
     assert fit([4, 2, 4, 2, 4]) == (0, [])

@@ -149,8 +149,11 @@ torch::Library& new_library(const char* space, c10::DispatchKey key) {
 // Operators without a CPU kernel of their own that are one launch on a card.
 bool is_one_launch(const c10::FunctionSchema& schema) {
   static const Names convolutions{"_convolution", "convolution_backward"};
-  static const Names foreach{"add", "sub", "mul",  "div",  "addcmul",    "addcdiv", "lerp",    "pow",       "sqrt",
-                             "neg", "abs", "sign", "zero", "reciprocal", "maximum", "minimum", "clamp_min", "clamp_max"};
+  static const Names foreach{
+      "abs", "acos", "add", "addcdiv", "addcmul", "asin", "atan", "ceil", "clamp_max", "clamp_min", "cos",
+      "cosh", "div", "erf", "erfc", "exp", "expm1", "floor", "frac", "lerp", "lgamma", "log",
+      "log10", "log1p", "log2", "maximum", "minimum", "mul", "neg", "pow", "reciprocal", "round", "sigmoid",
+      "sign", "sin", "sinh", "sqrt", "sub", "tan", "tanh", "trunc", "zero"};
   const auto name = base_name(schema);
   const auto& overload = schema.overload_name();
   if (!name.starts_with("_foreach_")) return overload.empty() && convolutions.count(name);
@@ -195,6 +198,7 @@ c10::Dict<std::string, int64_t> statistics() {
   c10::Dict<std::string, int64_t> values;
   for (const auto& [name, value] : std::initializer_list<std::pair<const char*, int64_t>>{
            {"compilations", counters.compilations},
+           {"reported_compilations", counters.reported_compilations},
            {"flushes", counters.flushes},
            {"host_syncs", counters.host_syncs},
            {"blocking_uploads", counters.blocking_uploads},
@@ -223,12 +227,14 @@ TORCH_LIBRARY(hpu_emulator, library) {
   library.def("use_shapes_only", use_shapes_only);
   library.def("is_unknown(Tensor card) -> bool", [](const at::Tensor& card) { return has_unknown({card}); });
   library.def("take_launches() -> Any", torch::CppFunction::makeFromBoxedFunction<&take_launches>());
+  library.def("count_launches", [](bool is_counting) { return std::exchange(launches.is_counting, is_counting); });
   library.def("under_way", under_way);
   library.def("generator", [] { return generator; });
   library.def("reset_peak", [] { memory.peak = memory.in_use; });
   library.def("flush", [] { staged_uploads.finish(), trace.flush(); });
   library.def("wait", [] { staged_uploads.finish(), trace.wait(); });
-  library.def("gather", [](bool gathering) { return trace.flush(), trace.gathering.exchange(gathering); });
+  library.def("gather", [](bool gathering) { trace.flush(), trace.gathering = gathering; });
+  library.def("is_gathering", [] { return trace.gathering.load(); });
   library.def("capturing", [] { return capture != nullptr; });
   library.def("capture_begin", [](int64_t id) { staged_uploads.finish(), capture_begin(id); });
   library.def("capture_end", capture_end);

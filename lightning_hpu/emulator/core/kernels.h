@@ -56,6 +56,15 @@ size_t signature(const c10::FunctionSchema& schema, const Stack& arguments) {
   return seed;
 }
 
+// The light eager compiler takes 16 nodes, and a foreach call has at least one for each tensor.
+Recipe eager_recipe(const c10::FunctionSchema& schema, const Stack& arguments) {
+  if (schema.name().starts_with("hpu::sdpa")) return Recipe::kKept;
+  if (base_name(schema).starts_with("_foreach_"))
+    for (const auto& argument : arguments)
+      if (argument.isTensorList() && argument.toListRef().size() > 16) return Recipe::kDropped;
+  return Recipe::kLight;
+}
+
 // Whether the host needs values from the card: to return them, or to know a shape.
 bool makes_host_wait(const c10::OperatorHandle& op, const Stack& arguments) {
   const auto& schema = op.schema();
@@ -141,7 +150,7 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
 
   // Reading a number launches nothing, and a graph keeps the number that it saw at capture.
   if (schema.name() == "aten::_local_scalar_dense" || falls_back) return trace.wait();
-  trace.add(hashed);
+  trace.add(hashed, eager_recipe(schema, given));
   if (makes_host_wait(op, given)) trace.wait();
   if (capture) capture->push_back({op, std::move(arguments), std::move(results), call.buffers()});
 }

@@ -67,12 +67,14 @@ void mark_unknown(const c10::IValue& value) {
 // Each distinct call of an operator, on meta tensors, and how often it came.
 class Launches {
  public:
+  bool is_counting = true;  // off within a compiled graph, which is counted as a whole
+
   Stack run(const c10::OperatorHandle& op, size_t signature, const Stack& arguments, bool& is_unknown) {
     for (const auto& argument : arguments) signature = c10::hash_combine(signature, argument.isDouble());
     const auto [entry, is_new] = places_.try_emplace(signature, launches_.size());
     if (is_new) launches_.push_back(describe(op, arguments));
     auto& launch = launches_[entry->second];
-    launch.calls++;
+    launch.calls += is_counting;
     if (!launch.is_skipped) {
       try {
         return compute(op, arguments);

@@ -13,26 +13,36 @@ namespace emulator {
 struct Counters {
   std::atomic<int64_t> compilations, flushes, host_syncs, blocking_uploads, uploaded_bytes, downloaded_bytes,
       collective_stalls;
+  std::atomic<int64_t> reported_compilations;  // the bridge's own count, which leaves out ordinary eager operators
 } counters;
+
+// What becomes of the compiled recipe of an operator that is launched on its own.
+enum class Recipe {
+  kLight,    // the light eager compiler makes it
+  kKept,     // the full compiler makes it, once
+  kDropped,  // the full compiler makes it, at every call
+};
 
 class Trace {
  public:
   // In lazy mode and inside a compiled region, operators gather into one graph. Otherwise each is its own.
   std::atomic<bool> gathering = false;
 
-  void add(size_t signature) {
+  void add(size_t signature, Recipe recipe) {
     {
       const std::lock_guard lock(mutex_);
       pending_ = c10::hash_combine(pending_, signature);
     }
-    if (!gathering) flush();
+    if (!gathering) flush(recipe);
   }
 
-  void flush() {
+  void flush(Recipe recipe = Recipe::kKept) {
     const std::lock_guard lock(mutex_);
     if (!pending_) return;
     counters.flushes++;
-    counters.compilations += compiled_.insert(std::exchange(pending_, 0)).second;
+    const bool is_new = compiled_.insert(std::exchange(pending_, 0)).second;
+    counters.compilations += is_new || recipe == Recipe::kDropped;
+    counters.reported_compilations += is_new && recipe == Recipe::kKept;
   }
 
   void wait() {

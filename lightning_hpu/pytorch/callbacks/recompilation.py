@@ -15,6 +15,9 @@ from .memory import require_hpu
 class RecompilationMonitor(Callback):
     """After `warmup_steps`, warns of each training batch that compiles, and names the input whose shape is new.
 
+    It reads the bridge's count. In eager mode that covers compiled graphs and the vendor's fused kernels, and no
+    ordinary operator.
+
     Attributes:
         recompilations: The graphs compiled in training batches since the warm-up.
     """

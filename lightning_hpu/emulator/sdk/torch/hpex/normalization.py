@@ -27,10 +27,11 @@ class FusedClipNorm:
             raise RuntimeError("FusedClipNorm needs all gradients in the type of the first parameter.")
         if custom_operators.is_only_counted(grads, grads):
             return self.max_norm_t
-        norm: Tensor = torch.stack([grad.norm() for grad in grads]).norm().reshape(1)
-        scale = (self.max_norm_t / (norm + 1e-6)).clamp(max=1).squeeze()
-        for grad in grads:
-            grad.mul_(scale)
+        with custom_operators.one_launch():
+            norm: Tensor = torch.stack([grad.norm() for grad in grads]).norm().reshape(1)
+            scale = (self.max_norm_t / (norm + 1e-6)).clamp(max=1).squeeze()
+            for grad in grads:
+                grad.mul_(scale)
         mark_step()
         return norm
 

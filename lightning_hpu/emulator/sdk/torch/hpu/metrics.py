@@ -40,7 +40,7 @@ class _Metric:
             return self._end
         if self._name == "cpu_fallback":
             return Counter(core.cpu_fallbacks())
-        return Counter(graphs=core.statistics()["compilations"])
+        return Counter(graphs=core.statistics()["reported_compilations"])
 
 
 _global = {name: _Metric(name) for name in ("graph_compilation", "cpu_fallback")}
