@@ -18,8 +18,7 @@ LAYERS = [
     {"_entry"},
 ]
 LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-FOR_PRIVATE_NAMES = {"torch_internals.py", "bridge.py", "connector.py", "_lightning.py", "_internals.py"}
-FOR_PRIVATE_NAMES |= {"_internals", "deepspeed_internals.py", "fsdp_internals.py"}
+FOR_PRIVATE_NAMES = ("bridge.py", "connector.py", "_lightning.py", "_internals.py", "_internals")  # how they end
 # Python's own, which are documented in spite of the underscore.
 PUBLIC_IN_PYTHON = {"_asdict", "_make", "_exit", "_getframe", "_current_frames"}
 
@@ -118,7 +117,7 @@ def test_private_names_stay_in_the_files_named_for_them():
     """An object may use its own, and so may a class in the same file."""
     found = []
     for source in PLUGIN + RECIPES:
-        if {source.path.name, source.path.parent.name} & FOR_PRIVATE_NAMES:
+        if any(name.endswith(FOR_PRIVATE_NAMES) for name in (source.path.name, source.path.parent.name)):
             continue
         nodes = list(ast.walk(source.tree))
         attributes = [node for node in nodes if isinstance(node, ast.Attribute) and is_private(node.attr)]

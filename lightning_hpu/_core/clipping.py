@@ -1,5 +1,6 @@
-"""Gradient clipping with few launches. PyTorch's own loops over the parameters on a card."""
+"""Gradient clipping by the vendor's kernel, and by foreach operators. `update/` has the default of eager mode."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -55,7 +56,7 @@ def clip_by_value(parameters: Iterable[Tensor], limit: float) -> None:
 
 def require_finite(norm: Tensor) -> Tensor:
     """This makes the host wait for the card."""
-    if not norm.isfinite():
+    if not math.isfinite(norm.item()):
         raise RuntimeError(
             "The total norm of the gradients is non-finite, so they cannot be clipped. To go on all the same, as loss"
             " scaling needs, pass `error_if_nonfinite=False`."
@@ -63,7 +64,7 @@ def require_finite(norm: Tensor) -> Tensor:
     return norm
 
 
-def scale_for(norm: Tensor, max_norm: float) -> Tensor:
+def scale_for(norm: Tensor, max_norm: float | Tensor) -> Tensor:
     return (max_norm / (norm + 1e-6)).clamp(max=1)
 
 

@@ -1,12 +1,13 @@
-"""Steps a stock AdamW with the card's fused kernel.
+"""Replaces the arithmetic of an optimizer's step, and steps a stock AdamW with the card's fused kernel.
 
 The user's optimizer stays in place, with its hyperparameters, schedulers and state layout. So its checkpoints are
 stock checkpoints, and only `step` changes.
 """
 
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -25,18 +26,53 @@ def require_adamw(optimizers: Sequence[Optimizer]) -> None:
         )
 
 
-@contextmanager
-def fused_adamw(optimizer: Optimizer) -> Iterator[None]:
-    """Other optimizers are left as they are."""
+def fused_adamw(optimizer: Optimizer) -> AbstractContextManager[None]:
+    """Step a stock AdamW with the card's fused kernel meanwhile. Other optimizers are left as they are."""
     if not _is_stock_adam(optimizer):
-        yield
-        return
+        return nullcontext()
     for group in optimizer.param_groups:
         _check_fusable(optimizer, group)
-    stock = optimizer.step
-    optimizer.step = _FusedStep(optimizer)  # type: ignore[method-assign]
-    yield
-    optimizer.step = stock  # type: ignore[method-assign]
+    return stepping_with(optimizer, _FusedStep(optimizer))
+
+
+def has_stock_step(optimizer: Optimizer) -> bool:
+    """Whether nothing but a scheduler has wrapped the `step` of this instance."""
+    return "step" not in vars(optimizer) or getattr(optimizer.step, "__wrapped__", None) is type(optimizer).step
+
+
+def stepping_with(optimizer: Optimizer, update: Callable[[Optimizer], None]) -> AbstractContextManager[Any]:
+    """Have `update` change the weights until the context ends, after the closure and between the step hooks."""
+    undo, reference = ExitStack(), weakref.ref(optimizer)  # Fabric never ends it, and must not keep the optimizer
+    earlier = vars(optimizer).get("step")
+
+    def restore() -> None:
+        if (optimizer := reference()) is not None:
+            vars(optimizer).pop("step", None)
+            vars(optimizer).update({"step": earlier} if earlier else {})
+
+    undo.callback(restore)
+    optimizer.step = _Step(reference, update)  # type: ignore[method-assign]
+    return undo
+
+
+class _Step:
+    _wrapped_by_lr_sched = True  # tells schedulers that this sets `_opt_called`, as their own wrapper does
+
+    def __init__(self, optimizer: "weakref.ref[Optimizer]", update: Callable[[Optimizer], None]) -> None:
+        self._optimizer, update = optimizer, torch_internals.hidden_from_dynamo(update)
+
+        def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+            with torch.enable_grad():
+                loss = None if closure is None else closure()
+            update(optimizer)
+            return loss
+
+        self._hooked_step = Optimizer.profile_hook_step(step)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer: Any = self._optimizer()
+        torch_internals.note_step_for_schedulers(optimizer)
+        return self._hooked_step(optimizer, *args, **kwargs)
 
 
 def _is_stock_adam(optimizer: Optimizer) -> bool:
@@ -58,28 +94,13 @@ def _check_fusable(optimizer: Optimizer, group: dict[str, Any]) -> None:
 
 
 class _FusedStep:
-    _wrapped_by_lr_sched = True  # tells schedulers that this sets `_opt_called`, as their own wrapper does
-
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizer: Optimizer) -> None:
         self._kernel = bridge.fused_adamw(optimizer.param_groups[0]["params"])
 
-        def update(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-            with torch.enable_grad():
-                loss = closure() if closure else None
-            self._update()
-            return loss
-
-        self._hooked_update = Optimizer.profile_hook_step(update)
-
-    def __call__(self, closure: Callable[[], Any] | None = None) -> Any:
-        torch_internals.note_step_for_schedulers(self._optimizer)
-        return self._hooked_update(self._optimizer, closure=closure)
-
-    def _update(self) -> None:
-        state = self._optimizer.state
+    def __call__(self, optimizer: Optimizer) -> None:
+        state = optimizer.state
         groups = []
-        for group in self._optimizer.param_groups:
+        for group in optimizer.param_groups:
             # The kernel has one step count per group; AdamW has one per parameter, which differs after unfreezing.
             by_steps_taken = defaultdict(list)
             for parameter in group["params"]:

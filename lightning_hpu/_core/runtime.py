@@ -32,6 +32,8 @@ from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.layers import fp8, rms_norm
+from lightning_hpu._core.update import clipping as compiled_clipping
+from lightning_hpu._core.update import step as compiled_step
 
 
 class Runtime:
@@ -47,6 +49,7 @@ class Runtime:
         self._models: WeakSet[nn.Module] = WeakSet()
         self._graphs: GraphCache | CompiledRegions | None = None
         self._clipper = clipping.FusedClipper()
+        self._compiled_clipping = compiled_clipping.CompiledClipping()
         self._attached = ExitStack()
         self._batch_guard = BatchGuard()
         self.counters = Counters()
@@ -146,10 +149,17 @@ class Runtime:
 
         for optimizer in optimizers:
             self.fuse(optimizer)
-            hooks = foreach.step_with(optimizer, self._models)
-            for hook in hooks + parameters.refuse_steps_after_a_round_trip(optimizer, self._models):
+            self._step_in_few_launches(optimizer)
+            for hook in parameters.refuse_steps_after_a_round_trip(optimizer, self._models):
                 self._attached.enter_context(hook)
         bridge.mark_step()
+
+    def _step_in_few_launches(self, optimizer: Optimizer) -> None:
+        if _compiles_updates() and compiled_step.suits(optimizer):
+            self._attached.enter_context(optim.stepping_with(optimizer, compiled_step.CompiledStep(optimizer)))
+        else:
+            for hook in foreach.step_with(optimizer, self._models):
+                self._attached.enter_context(hook)
 
     def convert_layers(self, model: nn.Module) -> None:
         if self._fp8_except is not None:
@@ -221,15 +231,27 @@ class Runtime:
         self.check_clipping(by_l2_norm=norm_type == 2)
         if self.config.use_fused_clip_norm:
             return self._clipper.clip(weights, max_norm)
-        if foreach.suits(optimizer):
-            return clipping.clip_by_norm(weights, max_norm, norm_type)
-        return nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
+        if not foreach.suits(optimizer):
+            return nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
+        weights = list(weights)
+        if _compiles_updates() and norm_type > 0 and compiled_clipping.suits(weights):
+            norm: Tensor = self._compiled_clipping.by_norm(weights, max_norm, norm_type)
+            return norm
+        return clipping.clip_by_norm(weights, max_norm, norm_type)
 
     def clip_by_value(self, optimizer: Optimizer, weights: Iterable[Tensor], limit: float) -> None:
-        if foreach.suits(optimizer):
-            clipping.clip_by_value(weights, limit)
-        else:
+        weights = list(weights)
+        if not foreach.suits(optimizer):
             nn.utils.clip_grad_value_(weights, limit)
+        elif _compiles_updates() and compiled_clipping.suits(weights):
+            self._compiled_clipping.by_value(weights, limit)
+        else:
+            clipping.clip_by_value(weights, limit)
+
+
+def _compiles_updates() -> bool:
+    """Lazy mode gathers PyTorch's own update into a graph."""
+    return kernels.are_installed() and not bridge.is_lazy()
 
 
 class _Movable(ABC):  # noqa: B024

@@ -67,6 +67,12 @@ def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
 
 
+def card_operators(prefix: str) -> list[Operator]:
+    """Those with a kernel of the card's own, and with a name that starts so, apart from the `out` overloads."""
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("HPU")  # type: ignore[arg-type]
+    return [operator(name) for name in names if name.startswith(prefix) and not name.endswith("out")]
+
+
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
 

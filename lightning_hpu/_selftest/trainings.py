@@ -41,14 +41,17 @@ class _Model(LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.02) if self.adam else torch.optim.SGD(self.parameters(), 0.3)
 
 
-def _train(strategy: str, switches: GaudiConfig, **options: Any) -> str:
+def _train(strategy: str, switches: GaudiConfig, *, adam: bool = False, **options: Any) -> str:
     ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     data = torch.randn(_STEPS, ranks, 16, 8, generator=torch.Generator().manual_seed(1))
     questions = data[:3, 0]  # an inference graph is tried, captured, and only then replayed
     norm: Any = nn.RMSNorm if switches.use_fused_rms_norm else nn.Identity
-    make = partial(_Model, adam=switches.use_fused_adam, norm=nn.BatchNorm1d if "sync_batchnorm" in options else norm)
+    make = partial(
+        _Model, adam=adam or switches.use_fused_adam, norm=nn.BatchNorm1d if "sync_batchnorm" in options else norm
+    )
 
     warnings.filterwarnings("error", ".*cannot be replayed")  # the case would pass without its graphs
+    warnings.filterwarnings("error", ".*runs as PyTorch's loop")
     entry, model = StrategyRegistry[strategy], make()
     Trainer(
         accelerator="hpu",
@@ -98,6 +101,7 @@ def cases() -> Iterator[Case]:
         yield _case(f"strategy/{strategy}", BOTH, strategy)
     for strategy in ("hpu_deepspeed_stage_1", "hpu_fsdp"):
         yield _case(f"strategy/{strategy}", EAGER, strategy)
+    yield _case("strategy/adamw_and_clipping", BOTH, "hpu_fast_ddp", adam=True, gradient_clip_val=_CLIP)
     yield _case("strategy/sync_batchnorm", BOTH, "hpu_fast_ddp", sync_batchnorm=True)
     for precision in ("bf16-mixed", "bf16-true", "16-mixed", "fp8"):
         yield _case(f"precision/{precision}", BOTH, precision=precision)

@@ -59,7 +59,7 @@ def test_upsampling(monkeypatch):
     graphs, model, reference = record_graphs(monkeypatch), make(), make()
     trainer(strategy=SingleHPUStrategy(gaudi_config=COMPILED)).fit(model, loader())
     assert_same_weights(model, train_in_plain_pytorch(reference))
-    assert len(graphs) == 4  # before and after it, forward and backward
+    assert len(graphs) == 5  # before and after it, forward and backward, and the update
     assert not any(word in graph for graph in graphs for word in ("upsample", "index"))
 
 

@@ -556,7 +556,7 @@ class TestOnCardsOnly:
     def test_the_lazy_buffer_holds_nothing_but_the_gradients(self, fit, lazy, gradient_collectives):
         model = Regression(lambda: nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 8)))
         fit(model)
-        assert gradient_collectives == [4 * (59 if lazy else 64 + 4)] * 6
+        assert gradient_collectives == [4 * (59 if lazy else 59 + 4)] * 6
 
     def test_a_step_is_one_collective_over_one_buffer_and_no_wait(self, fit):
         readings, storages = [], set()

@@ -4,7 +4,7 @@ In manual optimisation nobody knows whether a backward pass is the last before t
 would clip each rank's gradient separately; not waiting would average once per micro-batch.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, ClassVar
 
@@ -39,6 +39,13 @@ class LocalGradient(Tensor):
             return func(*args, **(kwargs or {}))
 
 
+def average_now(parameters: Iterable[Tensor]) -> None:
+    """Average those of their gradients that wait for their first use. Some may then be None."""
+    for parameter in parameters:
+        if isinstance(parameter.grad, LocalGradient):
+            type(parameter.grad).average()()
+
+
 @cache
 def average_before_bare_steps() -> None:
     """From now on. An optimizer that is stepped past the strategy asks which gradients are None before it uses any."""
@@ -47,8 +54,6 @@ def average_before_bare_steps() -> None:
         if any(map(callable, (*args, *kwargs.values()))):  # the closure has yet to make the gradients
             return
         for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if isinstance(parameter.grad, LocalGradient):
-                    type(parameter.grad).average()()
+            average_now(group["params"])
 
     register_optimizer_step_pre_hook(average)

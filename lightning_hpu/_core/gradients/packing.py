@@ -1,4 +1,4 @@
-"""Adds a whole slice's gradients into their views in one launch, where autograd would launch one for each."""
+"""Adds a whole slice's gradients into their views with one foreach call, where autograd would launch one for each."""
 
 from collections.abc import Iterable
 

@@ -45,7 +45,9 @@ class Slices:
         self._homes: list[tuple[Tensor, int]] = []  # each view's slice, and its offset there
         self._ends = [len(parameters)] if self._whole else _ends([parameter.nbytes for parameter in parameters])
         self.spans = [range(*pair) for pair in pairwise([0, *self._ends])]
-        alignment, spare = (1, 0) if self._gapless else (_ALIGNMENT, len(parameters))
+        # Without gaps, a card clips a slice as one tensor.
+        alignment = 1 if self._gapless or parameters[0].device.type == "hpu" else _ALIGNMENT
+        spare = 0 if self._gapless else len(parameters)
         for span in self.spans:
             self._add_slice(parameters[span.start : span.stop], alignment, spare if span.stop == len(parameters) else 0)
         self.views = [_view(parameter, *home) for parameter, home in zip(parameters, self._homes, strict=True)]

@@ -1,0 +1,120 @@
+"""Compiles a formula for the card, and uses it only once it has given the plain loop's result."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_info
+from torch import Tensor, fx, nn
+
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.update import _internals
+
+Graph = Callable[..., Any]
+Trial = Callable[[Graph], Iterable[tuple[Tensor, Tensor, Tensor]]]
+"""Runs the graph on copies. For each result it gives the graph's, the plain loop's, and the value before."""
+
+_COMPILED_AT_ONCE = 16  # after so many graphs, each further one waits twice as long as the last
+
+
+class Graphs:
+    """The graphs of one piece of work. `work` names it in messages."""
+
+    def __init__(self, work: str) -> None:
+        self._work = work
+        self._graphs: dict[Hashable, Graph] = {}
+        self._checked: set[Hashable] = set()
+        self._has_failed = self._has_waited = False
+        self._refusals = 0
+
+    def find(self, formula: Graph, plan: Hashable, inputs: Sequence[Tensor], trial: Trial) -> Graph | None:
+        """Return `formula(plan, *inputs)` compiled for such inputs, or None if the plain loop must do the work."""
+        key = formula, plan, *((x.shape, x.stride(), x.dtype) for x in inputs)
+        if key in self._checked:
+            return self._graphs[key]
+        if self._has_failed or (key not in self._graphs and not self._may_compile()):
+            return None
+        try:
+            if key not in self._graphs:
+                self._graphs[key] = _compile(formula, plan, inputs)
+            if not _is_proved(trial(self._graphs[key])):
+                return None
+        except Exception as error:
+            self._has_failed = True
+            self._checked.clear()
+            cause = str(error).strip().partition("\n")[0][:300]
+            warnings.warn(
+                f"{self._work} runs as PyTorch's loop over the parameters, which is slower on a card, because its"
+                f" compiled graph failed: {type(error).__name__}: {cause}",
+                stacklevel=1,
+            )
+            return None
+        self._checked.add(key)
+        return self._graphs[key]
+
+    def _may_compile(self) -> bool:
+        """Bound the time that is spent on graphs which may not be needed again."""
+        excess = len(self._graphs) - _COMPILED_AT_ONCE
+        if excess < 0 or self._refusals >= 2**excess:
+            self._refusals = 0
+            return True
+        if not self._has_waited:
+            self._has_waited = True
+            rank_zero_info(
+                f"{self._work} keeps meeting new sets of gradients. Each runs as a loop until it is compiled."
+            )
+        self._refusals += 1
+        return False
+
+
+@contextmanager
+def as_kernel() -> Iterator[None]:
+    """Hide the work within from autograd, from autocast, and from modes, which cannot look into a card's graph."""
+    with (
+        _internals.without_function_modes(),
+        torch_internals.without_dispatch_modes(),
+        torch_internals.without_autocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def upload(numbers: float | Sequence[float]) -> Tensor:
+    """Put numbers on the card without waiting. As Python numbers they would be compiled into the graph."""
+    return torch.tensor(numbers, dtype=torch.float32, device="cpu").to(CARD, non_blocking=True)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a graph can take it: dense, on the card, and of no class with rules of its own."""
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type == "hpu" and tensor.layout == torch.strided
+
+
+def _compile(formula: Graph, plan: Hashable, inputs: Sequence[Tensor]) -> Graph:
+    """Hand the formula straight to the backend. Dynamo would only add its own tracing, and guards to every step."""
+
+    def planned(*tensors: Tensor) -> Any:
+        return formula(plan, *tensors)
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(planned, tuple(graph.placeholder(f"x{i}") for i in range(len(inputs)))))
+    backend = torch_internals.compile_backend("hpu_backend")
+    # By default the backend runs an operator that it lacks between two graphs, and says nothing.
+    options = {"use_eager_fallback": False}
+    compiled: Graph = backend(fx.GraphModule(nn.Module(), graph), [x.detach() for x in inputs], options=options)
+    return compiled
+
+
+def _is_proved(results: Iterable[tuple[Tensor, Tensor, Tensor]]) -> bool:
+    """Raise if the graph is wrong. Values that are not finite prove nothing. The host waits once."""
+    rows = []
+    for actual, expected, before in results:
+        tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
+        error, *sizes = (torch.linalg.vector_norm(x.float()) for x in (actual - expected, expected, before))
+        rows.append(torch.stack([error, tolerance * sum(sizes)]))
+    errors, limits = torch.stack(rows).cpu().unbind(1)
+    if (limits.isfinite() & ~(errors <= limits)).any():
+        raise ArithmeticError("its first result differs from the loop's.")
+    return bool(limits.isfinite().all())
