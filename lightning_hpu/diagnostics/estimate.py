@@ -113,7 +113,7 @@ class Estimate:
             advice.append("Use lazy mode (`--lazy`) with `use_hpu_graphs`, or a larger batch.")
         elif not (switches.use_hpu_graphs or switches.torch_compile):
             advice.append("Use eager mode with `torch_compile`." if self.mode == "eager" else "Stay in lazy mode.")
-        if is_training and not is_sharded and not switches.use_fused_adam:
+        if is_training and not is_sharded and self.mode == "lazy" and not switches.use_fused_adam:
             advice.append("For AdamW and clipping, turn on `use_fused_adam` and `use_fused_clip_norm`.")
         if work.flops_32 > work.flops / 2:
             advice.append('Use `precision="bf16-mixed"`.')

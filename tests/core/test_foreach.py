@@ -147,7 +147,7 @@ def test_every_replaced_operator_gives_the_cpus_result(mode):
             torch.compiler.reset()
             call = torch.compile(call, backend="hpu_backend")
         results = call()
-        if not op.name().startswith(("aten::_foreach_maximum_", "aten::_foreach_minimum_")):  # they have no derivative
+        if not any(name in op.name() for name in ("maximum_", "minimum_", "zero")):  # they have no derivative
             torch.autograd.backward([x[:20].sum() for x in results])
         return results, [x.grad if x.grad is None else x.grad[:20] for x in leaves]
 
