@@ -7,6 +7,7 @@ from typing import Any as _Any
 from lightning_hpu import _adapters, _moved_modules, emulator, pytorch
 from lightning_hpu import fabric as fabric
 from lightning_hpu._core import bridge as _bridge
+from lightning_hpu._core import default_compile as _default_compile
 from lightning_hpu._core import kernels as _kernels
 from lightning_hpu._core.sharding import deepspeed_import as _deepspeed_import
 from lightning_hpu.config import GaudiConfig
@@ -56,6 +57,7 @@ def __getattr__(name: str) -> _Any:
 
 _sys.meta_path.append(_moved_modules.Finder())
 _bridge.when_loaded(_kernels.install)
+_bridge.when_loaded(_default_compile.install)
 _deepspeed_import.contain()
 _adapters.register_when_imported()
 emulator.emulate_if_asked()

@@ -14,7 +14,7 @@ from lightning_hpu._check.device_repair import DeviceRepair
 from lightning_hpu._check.ranks import RankComparison
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._check.short_runs import ShortRuns
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, default_compile
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics import errors
 from lightning_hpu.diagnostics.report import Finding, Report, in_units
@@ -68,6 +68,8 @@ class Checking:
     def _compile(self, stock: Callable[..., Any], model: Any = None, **options: Any) -> Any:
         backend, origin = options.get("backend", "inductor"), self._runner.locator.caller()
         if origin is None or origin.through or not isinstance(backend, str):
+            return stock(model, **options)
+        if options.get("backend") is None and default_compile.is_for_the_card():
             return stock(model, **options)
         if backend in _BACKENDS and not (backend == "hpu_backend" and bridge.is_lazy()):
             return stock(model, **options)

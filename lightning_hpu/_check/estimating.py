@@ -54,7 +54,8 @@ class Estimating:
         replace(Tensor, "backward", self._backward)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
         modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)
-        error = runner.run(without_values.start, *modes)
+        with torch.compiler.set_stance("force_eager"):  # the script's own `torch.compile` would hide the operators too
+            error = runner.run(without_values.start, *modes)
         if isinstance(error, without_values.NeedsValues):
             return str(error)
         if error is not None and not isinstance(error, Stop) and self._estimate is None:

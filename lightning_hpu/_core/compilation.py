@@ -1,6 +1,5 @@
 """`torch.compile` by regions, so that a model's repeated blocks share one compiled graph."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
@@ -12,14 +11,6 @@ from lightning_hpu._core.modules import is_callable, may_log
 
 # Regions share Python code, and Dynamo stops compiling after 8 variants of one function.
 _VARIANTS_PER_FUNCTION = 256
-_BRIDGE_DEFAULTS = {
-    # These three passes break some graphs with einsum or convolutions.
-    "PT_HPU_DISABLE_pass_remove_unnecessary_bmm_view": "1",
-    "PT_HPU_DISABLE_pass_weight_permutation": "1",
-    "PT_HPU_DISABLE_pass_batch_as_strided_groups": "1",
-    # Or one region could take an input's memory for scratch while another still needs it.
-    "PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE": "0",
-}
 
 
 class CompiledRegions:
@@ -28,8 +19,7 @@ class CompiledRegions:
     _last_settings = kernels.Settings()
 
     def __init__(self, model: nn.Module) -> None:
-        for name, value in _BRIDGE_DEFAULTS.items():
-            os.environ.setdefault(name, value)
+        compile_backend.set_bridge_defaults()
         if kernels.settings != CompiledRegions._last_settings:
             CompiledRegions._last_settings = kernels.settings
             torch.compiler.reset()  # Dynamo cannot know that its graphs hold other kernels

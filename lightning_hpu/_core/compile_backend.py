@@ -1,42 +1,67 @@
 """`hpu_backend`, kept away from what it compiles wrongly or badly. Those operators run between the compiled parts."""
 
-from collections.abc import Callable
+import os
+import warnings
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
 
 from lightning_hpu._core import torch_internals
 
 _BACKEND = "hpu_backend"
 _CALLS = ("call_function", "call_method", "call_module")
+_MOST_SHAPES = 32  # of a graph that Dynamo has made symbolic
+_BRIDGE_DEFAULTS = {
+    # These three passes break some graphs with einsum or convolutions.
+    "PT_HPU_DISABLE_pass_remove_unnecessary_bmm_view": "1",
+    "PT_HPU_DISABLE_pass_weight_permutation": "1",
+    "PT_HPU_DISABLE_pass_batch_as_strided_groups": "1",
+    # Or one region could take an input's memory for scratch while another still needs it.
+    "PT_HPU_ENABLE_SYNAPSE_INPUT_REUSE": "0",
+}
+
+
+def set_bridge_defaults() -> None:
+    """Set the variables under which the bridge compiles rightly, unless the user has. It reads them as it compiles."""
+    for name, value in _BRIDGE_DEFAULTS.items():
+        os.environ.setdefault(name, value)
 
 
 def compile_around_faults(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Compile a graph of Dynamo's for the card, always with static shapes: some kernels fail on symbolic ones."""
+    set_bridge_defaults()
+    is_symbolic = any(_is_symbolic(node.meta.get("example_value")) for node in graph.graph.nodes)
     # The calls fall into stretches. Those with even numbers are compiled.
     stretches, number = {}, 0
     for node in graph.graph.nodes:
         if node.op in _CALLS and _must_run_eagerly(node) != number % 2:
             number += 1
         stretches[node] = number
+    if number == 0 and is_symbolic:
+        return _Stretch(graph, is_symbolic=True)
     if number == 0:
         compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)
         return compiled
+    for node in graph.graph.nodes:  # or a size that depends on values would be passed to the stretch that computes it
+        if node.op in _CALLS and _is_symbolic(node.meta.get("example_value")):
+            del node.meta["example_value"]
     whole = split_module(graph, graph, stretches.__getitem__, keep_original_order=True)
     for even in range(0, number + 1, 2):
         if (part := getattr(whole, f"submod_{even}", None)) is not None:
-            setattr(whole, f"submod_{even}", _Stretch(part))
+            setattr(whole, f"submod_{even}", _Stretch(part, is_symbolic=is_symbolic))
     return whole
 
 
 class _Stretch(nn.Module):
-    """Goes to the bridge's compiler at its first call, when its inputs are known. Dynamo's guards cover it."""
+    """Goes to the bridge's compiler when it is called, as its inputs are then known: once for each of their shapes."""
 
-    def __init__(self, graph: fx.GraphModule) -> None:
+    def __init__(self, graph: fx.GraphModule, *, is_symbolic: bool) -> None:
         super().__init__()
-        self._graph = graph
-        self._compiled: Callable[..., Any] | None = None
+        self._graph, self._is_symbolic = graph, is_symbolic
+        self._compiled: dict[Hashable, Callable[..., Any]] = {}
         *_, output = graph.graph.nodes
         self._has_one_result = not isinstance(output.args[0], tuple)
         if self._has_one_result:  # the compiler takes only graphs that return a tuple
@@ -44,13 +69,34 @@ class _Stretch(nn.Module):
             graph.recompile()
 
     def forward(self, *inputs: Any) -> Any:
-        if self._compiled is None:
-            self._compiled = torch_internals.compile_backend(_BACKEND)(self._graph, list(inputs))
-        results = self._compiled(*inputs)
+        # Dynamo's guards cover all else.
+        key = tuple(map(_signature, torch_internals.tree_leaves(inputs))) if self._is_symbolic else ()
+        if key not in self._compiled and len(self._compiled) < _MOST_SHAPES:
+            self._compiled[key] = torch_internals.compile_backend(_BACKEND)(self._graph, list(inputs))
+            if len(self._compiled) == _MOST_SHAPES:
+                warnings.warn(
+                    f"A graph has been compiled for {_MOST_SHAPES} shapes or values of its numbers, and runs uncompiled"
+                    " for further ones. Pad to a few shapes, and pass numbers that change as tensors.",
+                    stacklevel=1,
+                )
+        results = self._compiled.get(key, self._graph)(*inputs)
         return results[0] if self._has_one_result else results
 
 
+def _signature(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride()
+    return value if isinstance(value, int | float | tuple) else None
+
+
+def _is_symbolic(value: Any) -> bool:
+    numbers = value.shape if isinstance(value, Tensor) else [value]
+    return any(isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) for number in numbers)
+
+
 def _must_run_eagerly(node: fx.Node) -> bool:
+    if node.target == "item" or node.meta.get("unbacked_bindings"):  # later shapes or numbers depend on its values
+        return True
     if node.op != "call_function":
         return False
     name = getattr(node.target, "__name__", "")
