@@ -73,7 +73,7 @@ class _WideIntegers(Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", str(func)), kwargs or {}
-        marked = [value for value in tree_leaves((args, kwargs)) if type(value) is cls]
+        marked: list[Tensor] = [value for value in tree_leaves((args, kwargs)) if type(value) is cls]
         for tensor in marked:
             tensor.__class__ = Tensor
         try:

@@ -58,6 +58,7 @@ is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
 sized_len = fabric.utilities.data.sized_len
+torch_io = _module(fabric, "plugins.io.torch_io")
 
 # Lightning's private names
 

@@ -25,13 +25,14 @@ from .._lightning import (
     MisconfigurationException,
     fabric,
     pl,
+    torch_io,
 )
 
 
 def install() -> None:
     replace(CallbackConnector, "on_trainer_init", _refuse_callbacks_of_the_other_copy)
     replace(DataConnector, "_prepare_dataloader", _prepare_static_loader)
-    for reader in (pl.core.saving, fabric.plugins.io.torch_io):
+    for reader in (pl.core.saving, torch_io):
         replace(reader, "pl_load", load_as_in_eager_mode)
     replace(pl.core.saving, "pl_load", _load_file_or_folder)
     for package in (pl, fabric):  # each of these modules has imported the two functions by name
