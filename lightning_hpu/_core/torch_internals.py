@@ -38,6 +38,7 @@ MODULE_ATTRIBUTES = {*vars(nn.Module()), "_compiled_call_impl"}
 
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastHPU)  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_PYTHON = torch._C.DispatchKey.Python
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 # The dispatcher
@@ -99,6 +100,17 @@ def is_mutable(op: Operator) -> bool:
 
 def out_arguments(op: Operator) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_out]
+
+
+def read_tensor_places(op: Operator) -> list[int]:
+    """The positions of the arguments that are single tensors, and that the operator only reads."""
+    arguments = enumerate(op._schema.arguments)
+    return [i for i, one in arguments if str(one.type) in ("Tensor", "Optional[Tensor]") and one.alias_info is None]
+
+
+def reaches_python(keys: Any) -> bool:
+    """Whether a call with these dispatch keys comes to a dispatch mode or a tensor subclass, as when it is traced."""
+    return bool(keys.has(_PYTHON))
 
 
 def without_autocast() -> AbstractContextManager[Any]:

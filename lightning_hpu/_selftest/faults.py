@@ -5,6 +5,7 @@ Where a card gives a wrong result, the emulator may raise instead, so `goes_wron
 
 import inspect
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -20,7 +21,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core import bridge, stalls, torch_internals
+from lightning_hpu._core.kernels import gelu
 from lightning_hpu._selftest.assumptions import assumption, card, compiles
 from lightning_hpu._selftest.cases import EAGER, LAZY, expect, refused
 
@@ -93,12 +95,15 @@ def lazy_modules() -> None:
 @assumption()
 def wide_integers() -> None:
     """int64 is computed in 32 bits. Eager mode stores all 64, and lazy mode refuses to upload a larger number."""
+    expect((card([2**31 - 2]) + 1).tolist(), [2**31 - 1])
     goes_wrong(lambda: card([2**31 - 1]) + 1, [2**31])
+    goes_wrong(lambda: card([2.0**32]).long(), [2**32])
     if bridge.is_lazy():
         with refused("the upload of 2**40"):
             card([2**40]).cpu()
     else:
         expect(torch.cat([card([2**40]), card([1])]).tolist(), [2**40, 1])
+        goes_wrong(lambda: card([2**40]) > card([1]), [True])
 
 
 @assumption()
@@ -117,6 +122,112 @@ def nan_in_maxima() -> None:
     pooled = F.max_pool2d(x.view(1, 2, 2), 2).sum()
     results = [x.max(), x.amax(), x.new_ones(4).maximum(x).sum(), x.min(), x.norm(math.inf), pooled, x.sum()]
     expect([math.isnan(result.item()) for result in results], [False] * 6 + [True])
+
+
+@assumption()
+def nan_in_medians_and_bounds() -> None:
+    """`median`, `aminmax` and `clamp` with tensors pass over NaN. `clamp` with one number makes an infinity finite."""
+    x, ones = card([1.0, math.nan, 2.0]), card([1.0] * 3)
+    expect([math.isnan(result.item()) for result in (x.median(), x.aminmax().max)], [False, False])
+    # Lazy mode drops the NaN of the input, and eager mode that of a bound.
+    expect(all(math.isnan(a.clamp(min=b).sum().item()) for a, b in ((x, ones), (ones, x))), False)
+    expect(card([math.inf]).clamp(min=0).item(), torch.finfo(torch.float32).max)
+
+
+@assumption(prepare=lambda: os.environ.pop(gelu.VARIABLE, None))
+def gelu_by_tanh() -> None:
+    """The exact GELU and its gradient are computed in the tanh form."""
+    x = torch.tensor([-2.7, -2.0], requires_grad=True)
+
+    def value_and_slope(x: torch.Tensor, form: str) -> torch.Tensor:
+        y = F.gelu(x, approximate=form)
+        return torch.stack([y[0], torch.autograd.grad(y.sum(), x)[0][1]]).cpu()
+
+    actual = value_and_slope(x.to("hpu"), "none")
+    errors = [(actual - value_and_slope(x, form)).abs() for form in ("tanh", "none")]
+    expect((errors[0] < errors[1]).tolist(), [True, True])
+
+
+@assumption(EAGER)
+def marked_cpu_scalars() -> None:
+    """A CPU tensor without dimensions that has been an operand can no longer be handed to a dispatch mode."""
+    scalar = torch.tensor(2.0)
+    expect((card([1.0]) * scalar).item(), 2)
+    with refused("the scalar under a dispatch mode"), stalls.OperatorWatcher(lambda *_: None):
+        scalar.neg()
+
+
+@assumption(EAGER)
+def full_turn_of_roll() -> None:
+    """`roll` of a strided tensor by a multiple of its size reads the wrong elements."""
+    x = torch.arange(120.0).view(4, 10, 3)
+    goes_wrong(lambda: x.to("hpu")[..., 1].roll(0, 1), x[..., 1].tolist())
+
+
+@assumption(EAGER)
+def linear_upsampling() -> None:
+    """Linear upsampling in one dimension drifts, unless it is by a power of two."""
+    x = torch.randn(1, 2, 9920)
+    resized = partial(F.interpolate, size=10_000, mode="linear")
+    goes_wrong(lambda: (resized(x.to("hpu")).cpu() - resized(x)).abs().max() < 0.01, True)
+
+
+@assumption(EAGER)
+def nearest_upsampling() -> None:
+    """Nearest upsampling in one dimension fails on the result of a batch norm."""
+    normalised = nn.BatchNorm1d(4).to("hpu")(torch.randn(2, 4, 8).to("hpu"))
+    with refused("the upsampling"):
+        F.interpolate(normalised, scale_factor=2).cpu()
+
+
+@assumption(LAZY)
+def wide_kernels() -> None:
+    """A kernel of 129 to 255 that spans over half of its input gives a wrong gradient of the input."""
+    x, weight = torch.randn(4, 8, 300, requires_grad=True), torch.randn(16, 8, 240)
+
+    def gradient(device: str) -> torch.Tensor:
+        return torch.autograd.grad(F.conv1d(x.to(device), weight.to(device)).square().sum(), x)[0]
+
+    goes_wrong(lambda: (gradient("hpu") - gradient("cpu")).norm() < 0.01 * gradient("cpu").norm(), True)
+
+
+@assumption()
+def instance_norm_in_inference() -> None:
+    """`instance_norm` fails in inference."""
+    with torch.no_grad(), refused("instance_norm"):
+        F.instance_norm(torch.randn(2, 4, 8).to("hpu")).cpu()
+
+
+@assumption(LAZY)
+def instance_norm_statistics() -> None:
+    """`instance_norm` ignores running statistics."""
+    layer = nn.InstanceNorm1d(1, track_running_stats=True).to("hpu")
+    layer(card([[[1.0, 3.0]]])).cpu()
+    expect(layer.state_dict()["running_mean"].item(), 0)
+
+
+@assumption()
+def window_wider_than_input() -> None:
+    """`max_pool1d` fails with a window that is wider than its input."""
+    with refused("the pooling"):
+        F.max_pool1d(card([[[1.0]]]), 2, ceil_mode=True).cpu()
+
+
+@assumption(LAZY)
+def puts_in_one_graph() -> None:
+    """A graph that assigns both by index and by a boolean mask fails to launch."""
+    x, rows, mask = torch.zeros(2, 3, 3).to("hpu"), card([0, 1]), torch.eye(3, dtype=torch.bool).to("hpu")
+    with refused("the graph"):
+        x[:, rows, rows] = 1
+        x[:, mask] = x.new_full((), 2)
+        x[:, rows, rows].cpu()
+
+
+@assumption()
+def histc_of_integers() -> None:
+    """`histc` takes no integers."""
+    with refused("histc"):
+        card([0, 1, 1], torch.int32).histc(2, 0, 1).cpu()
 
 
 @assumption()

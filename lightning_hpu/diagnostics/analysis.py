@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._core.patching import replaced
-from lightning_hpu.diagnostics import crashes, values
+from lightning_hpu.diagnostics import cpu_scalars, crashes, values
 from lightning_hpu.diagnostics.cures import with_best_cure
 from lightning_hpu.diagnostics.graph_breaks import GraphBreaks
 from lightning_hpu.diagnostics.recompiles import Recompiles
@@ -187,13 +187,13 @@ class _RunningFunction(TorchFunctionMode):
         # Printing turns dispatch modes off.
         if _is_on_card(args[0] if args else None) and (name == "__repr__" or (name == "__format__" and args[0].dim())):
             self._note_wait(_DESCRIPTIONS[name])
-        if args and _is_on_card(args[0]):
+        if any(map(_is_on_card, args[:2])):
             self._before(name, args, kwargs)
         self.name = "" if name in ("backward", "grad", "__get__") else name
         # PyTorch reads the classes to check their range. The card has a kernel of its own for this.
         self.checks_only_on_host = name == "one_hot" and (args[1] if args[1:] else kwargs.get("num_classes", -1)) > 0
         try:
-            return func(*args, **kwargs)
+            return cpu_scalars.call_with_marked(func, args, kwargs)
         finally:
             self.name, self.checks_only_on_host = "", False
 

@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from lightning_hpu.diagnostics import cpu_scalars
 from lightning_hpu.diagnostics.report import Finding
 from lightning_hpu.diagnostics.source_lines import Place
 
@@ -22,7 +23,11 @@ def finding_for(error: BaseException, place: Place) -> Finding:
         return Finding.at(place, "memory", message)
     if "Complex datatype" in str(error):
         return Finding.at(place, "unsupported", "This makes a complex tensor, and a card has none.")
-    if "cast Long to Int" in str(error):
+    if cpu_scalars.ERROR in str(error):
+        return Finding.at(place, "unsupported", cpu_scalars.MESSAGE, cpu_scalars.CURE)
+    if str(error).startswith("On a card, "):  # the emulator's refusals
+        return Finding.at(place, "unsupported", message)
+    if "2**31" in str(error) or "cast Long to Int" in str(error):
         return Finding.at(place, "overflow", message)
     if _NO_CUDA.search(str(error)):
         return Finding.at(place, "cuda", message)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_hpu._core import bridge, stalls, torch_internals
-from lightning_hpu.diagnostics import values
+from lightning_hpu.diagnostics import cpu_scalars, values
 from lightning_hpu.diagnostics.source_lines import Locator, Origin
 from lightning_hpu.diagnostics.values import Cause
 
@@ -49,7 +49,7 @@ class ValueWatcher(stalls.OperatorWatcher):
         precision = None if is_backward else self._precision
         exact = precision.before(func, args, kwargs, inputs) if precision and inputs else None
         largest = values.overflow(func, args, kwargs)
-        result = super().run(func, args, kwargs)
+        result = super().run(func, *cpu_scalars.kept_unmarked(args, kwargs))
         self._note_fallback(describe)
         written = torch_internals.written_arguments(func, args, kwargs) if result is None else [result]
         outputs = values.on_card(written)

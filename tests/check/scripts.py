@@ -153,6 +153,8 @@ def _decoding(body):
     return {"validation": f"{loop}\n    {body}"}
 
 
+_LAZY_COLLECTIVES = 'import os; os.environ["PT_HPU_ENABLE_LAZY_COLLECTIVES"] = "true"'
+
 FAULTS = {
     "ragged batches": Fault(
         "recompilation",
@@ -334,6 +336,45 @@ FAULTS = {
         {"step": "if batch_idx == 1:\n    F.one_hot(y)  # here"},
         {"step": "F.one_hot(y, 4)"},
         cure="num_classes",
+    ),
+    "a CPU scalar as a bound, after it was an operand": Fault(
+        "unsupported",
+        "CPU tensor without dimensions",
+        {
+            "model": "self.least = torch.tensor(0.1)",
+            "hook": "def on_train_start(self): torch.ones(1, device=self.device) * self.least",
+            "step": "loss = loss.maximum(self.least)  # here",
+        },
+        {
+            "model": "self.least = torch.tensor(0.1)",
+            "hook": "def on_train_start(self): torch.ones(1, device=self.device) * self.least",
+            "step": "loss = loss * self.least * torch.tensor(2.0) + self.least.data.sqrt().item()",
+        },
+        cure="Python number",
+    ),
+    "a wide kernel in lazy mode": Fault(
+        "unsupported",
+        "wrong gradient",
+        {"step": "loss = loss + F.conv1d(logits.repeat(1, 75)[:, None], x.new_ones(1, 1, 240)).mean()  # here"},
+        {"step": "loss = loss + F.conv1d(logits.repeat(1, 75)[:, None], x.new_ones(1, 1, 120)).mean()"},
+        options=("--lazy",),
+        cure="narrower",
+    ),
+    "a large square kernel in lazy mode": Fault(
+        "unsupported",
+        "stop the card",
+        {"step": "F.conv2d(x.new_ones(1, 1, 54, 54), x.new_ones(1, 1, 44, 44))  # here"},
+        {"step": "F.conv2d(x.new_ones(1, 1, 54, 54), x.new_ones(1, 1, 44, 22))"},
+        options=("--lazy",),
+        cure="narrower",
+    ),
+    "a generator under lazy collectives": Fault(
+        "unsupported",
+        "exponential_",
+        {"top": _LAZY_COLLECTIVES, "step": "x.new_empty(4).exponential_(generator=torch.Generator())  # here"},
+        {"top": _LAZY_COLLECTIVES, "step": "x.new_empty(4).exponential_()"},
+        options=("--lazy",),
+        cure="on the host",
     ),
     "a hash past 32 bits": Fault(
         "overflow",

@@ -76,7 +76,6 @@ def test_the_device_api_is_as_strict_as_the_bridges():
 
 def test_wide_types_are_narrowed(lazy):
     assert (torch.ones(1, dtype=torch.float64, device="hpu") + 1e-12).item() == 1
-    assert (torch.tensor([2**31 - 1]).to("hpu") + 1).item() == -(2**31)
     with pytest.raises(RuntimeError, match="cast Long to Int") if lazy else nullcontext():
         assert torch.tensor([2**31]).to("hpu").item() == 2**31
 

@@ -12,6 +12,8 @@ from tests.processes import BARE
 
 pytestmark = pytest.mark.hpu(env=BARE)
 
+WRAPS = r"32 bits.* 2\*\*31 .* Keep such numbers on the host"
+
 
 def card(values, dtype=None):
     return torch.tensor(values, dtype=dtype).to("hpu")
@@ -31,8 +33,49 @@ def test_what_a_card_gets_right_stays_right(lazy):
 def test_eager_mode_keeps_large_integers_until_it_computes():
     large = card([2**40, 2**40 + 1])
     assert (large.clone().tolist(), (large == large[0]).tolist()) == ([2**40, 2**40 + 1], [True, False])
-    results = [large.sum(), large.max(), large.sort().values, large // 2, large.where(large > 0, 0)]
-    assert [result.tolist() for result in results] == [1, 1, [0, 1], [0, 0], [0, 1]]
+    assert ((large - large[0]).tolist(), large.where(large == 0, 7).tolist()) == ([0, 1], [7, 7])
+    assert (large * 1.0).tolist() == (large / 1).tolist() == [2**40] * 2
+    for work in (torch.max, torch.argsort, lambda x: x % 3, lambda x: x > 0, lambda x: x.index_select(0, card([1]))):
+        with pytest.raises(RuntimeError, match=WRAPS):
+            work(large)
+
+
+def test_a_result_past_32_bits_raises_with_its_remedy(lazy):
+    works = [
+        lambda x: x + x,
+        lambda x: x.add_(2**30),
+        lambda x: -x - x - 1,
+        lambda x: x * x,
+        lambda x: x << 1,
+        lambda x: x.sum(),
+        lambda x: x.int().cumsum(0),
+        lambda x: (x * 2.0).long(),
+        lambda x: torch._foreach_mul_([x], 2),
+        lambda x: torch.arange(2**31 - 1, 2**31 + 1, device="hpu"),
+        (lambda x: x.fill_(2**31)) if lazy else torch.compile(lambda x: x * 2, backend="hpu_backend"),
+    ]
+    for work in works:
+        with pytest.raises(RuntimeError, match=WRAPS):
+            work(card([2**30, 2**30]))
+
+
+def test_what_is_harmless_on_a_card_does_not_raise(lazy):
+    distances = card([0, 4])
+    buckets = 8 + distances.float().log().long()  # as T5 does, for a distance of 0 too
+    assert torch.where(distances < 1, distances, buckets.minimum(card(15))).tolist() == [0, 9]
+    assert (distances < 2**40).all() and distances.clamp(max=2**63 - 1).tolist() == [0, 4]
+    assert (card([2**30], torch.int32) * 2).item() == -(2**31)  # as on a CPU
+
+
+@pytest.mark.hpu(lazy=True, env=BARE)
+def test_calls_that_would_stop_a_card_raise(monkeypatch):
+    with pytest.raises(RuntimeError, match="can stop the card"):
+        nn.Conv2d(1, 1, 44).to("hpu")(torch.ones(1, 1, 54, 54).to("hpu"))
+    card([0.0]).exponential_(generator=torch.Generator())
+    monkeypatch.setenv("PT_HPU_ENABLE_LAZY_COLLECTIVES", "true")
+    card([0.0]).exponential_()
+    with pytest.raises(RuntimeError, match="crashes under lazy collectives"):
+        card([0.0]).exponential_(generator=torch.Generator())
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Naive use of each vendor feature goes wrong here as it does on a card. The plugin's tests rest on that."""
 
 import copy
+import io
 import pickle
+import zipfile
 from collections import UserDict
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from torch import nn
 
 from tests.models import mlp
+from tests.processes import BARE
 
 pytestmark = pytest.mark.hpu(lazy=True)
 
@@ -79,6 +82,7 @@ def test_gradients_of_training_graphs_alias_fixed_buffers():
     assert layer.weight.grad.tolist() == [[20, 20]]  # not 11: the replay overwrote the first gradient
 
 
+@pytest.mark.hpu(lazy=True, env=BARE)
 def test_the_wrappers_refuse_what_the_bridge_refuses():
     with pytest.raises(AssertionError, match="hooks"):
         torch.hpu.make_graphed_callables(mlp().to("hpu")[0], (full(1.0, 8),))
@@ -146,5 +150,6 @@ def test_torch_save_unties_weights_and_writes_what_stock_torch_refuses():
     torch.save({"a": weight, "b": weight}, "file.pt")
     loaded = torch.load("file.pt")
     assert loaded["a"].data_ptr() != loaded["b"].data_ptr()
+    pickled = io.BytesIO(zipfile.Path("file.pt", "file/data.pkl").read_bytes())
     with pytest.raises(pickle.UnpicklingError), pytest.warns(UserWarning, match="protocol 4"):
-        torch.serialization.load("file.pt", weights_only=True)
+        torch._weights_only_unpickler.load(pickled)

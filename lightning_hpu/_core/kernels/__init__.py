@@ -6,7 +6,19 @@ from dataclasses import dataclass
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from lightning_hpu._core.kernels import attention, autocast, extrema, foreach, gather, histogram, norm
+from lightning_hpu._core.kernels import (
+    attention,
+    autocast,
+    extrema,
+    foreach,
+    gather,
+    gelu,
+    histogram,
+    instance_norm,
+    masked_put,
+    norm,
+    signals,
+)
 
 VARIABLE = "LIGHTNING_HPU_FIXES"
 
@@ -32,7 +44,7 @@ def install() -> None:
         raise MisconfigurationException(f"{VARIABLE} is 0 for the bare card or 1 for the fixes, but it is {value!r}.")
     if value == "1":
         _library = torch.library.Library("aten", "IMPL")
-        for module in (attention, extrema, foreach, gather, histogram, norm):
+        for module in (attention, extrema, foreach, gather, gelu, histogram, instance_norm, masked_put, norm, signals):
             module.register(_library)
         configure(settings)
 

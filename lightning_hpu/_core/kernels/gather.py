@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.library import Library
 
-from lightning_hpu._core.kernels.dispatch import replace
+from lightning_hpu._core.kernels.dispatch import replace_kernel
 from lightning_hpu._core.torch_internals import Operator
 
 
 def register(library: Library) -> None:
-    replace(library, "gather", _gather, when=_is_int64, out="out")  # `take_along_dim` calls it
+    replace_kernel(library, "gather", _gather, when=_is_int64, out="out")  # `take_along_dim` calls it
 
 
 def _is_int64(data: Tensor, *_: object, **__: object) -> bool:
@@ -17,7 +17,7 @@ def _is_int64(data: Tensor, *_: object, **__: object) -> bool:
 
 
 def _gather(op: Operator, data: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    """`index_select` takes int64 data. A cast to int32 would lose large values, and goes wrong after `cat`."""
+    """Use `index_select`, which takes int64 data. A cast to int32 goes wrong after `cat`."""
     if index.numel() == 0:
         return data.new_empty(index.shape)
     table, rows = torch.atleast_1d(data), torch.atleast_1d(index)

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.library import Library
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.kernels.dispatch import replace
+from lightning_hpu._core.kernels.dispatch import replace_kernel
 from lightning_hpu._core.torch_internals import Operator
 
 _EXACT_COUNT = 2**24  # in float32, since the card's `scatter_add` takes no integers
 
 
 def register(library: Library) -> None:
-    replace(library, "histc", _histc, when=_can_know_bounds, out="out")
+    replace_kernel(library, "histc", _histc, when=_can_know_bounds, out="out")
 
 
 def _can_know_bounds(x: Tensor, bins: int = 100, low: float = 0, high: float = 0, **_: object) -> bool:
@@ -28,7 +28,7 @@ def _can_know_bounds(x: Tensor, bins: int = 100, low: float = 0, high: float = 0
 def _histc(op: Operator, x: Tensor, bins: int = 100, low: float = 0, high: float = 0) -> Tensor:
     if bins <= 0:
         raise RuntimeError(f"torch.histc: bins must be > 0, but got {bins}")
-    values = x.detach().reshape(-1)
+    values = x.reshape(-1)
     values = values.float() if x.is_floating_point() else values.long()
     low, high = _bounds(values, low, high)
     inside = (values >= low) & (values <= high)

@@ -5,7 +5,7 @@ empty list of dimensions, which means all of them, for none.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,21 +17,15 @@ from lightning_hpu._core.kernels.dispatch import wrap
 
 
 def register(library: Library) -> None:
-    for overload in ("ScalarOpt_dim", "ScalarOpt_dim_dtype"):
+    for overload in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype", "out", "dtype_out"):
         for key in ("AutogradHPU", "HPU"):
             wrap(library, torch_internals.operator(f"aten::norm.{overload}"), key, _norm)
 
 
-def _norm(
-    stock: Callable[..., Tensor],
-    x: Tensor,
-    order: float | None,
-    dim: Sequence[int],
-    keepdim: bool = False,
-    **dtype: Any,
-) -> Tensor:
+def _norm(stock: Callable[..., Tensor], x: Tensor, *args: Any, **dtype_and_out: Any) -> Tensor:
+    order, dim, keepdim = (*args, *(2, (), False)[len(args) :])
     is_sharded = hasattr(x, "placements")  # importing `DTensor` would slow every start
-    if not (is_sharded or order == math.inf):
-        return stock(x, order, dim, keepdim, **dtype)
-    norm: Tensor = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim, **dtype)
+    if not (is_sharded or order in (math.inf, -math.inf)):
+        return stock(x, *args, **dtype_and_out)
+    norm: Tensor = torch.linalg.vector_norm(x, 2 if order is None else order, dim or None, keepdim, **dtype_and_out)
     return norm

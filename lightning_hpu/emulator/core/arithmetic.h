@@ -4,10 +4,9 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "faults.h"
+#include "integers.h"
 
 namespace emulator {
-
-bool native_int64 = true;
 
 // Host work is part of a card kernel: autograd, CPU autocast and the JIT's tracer must not see it.
 struct InsideKernel {
@@ -16,9 +15,9 @@ struct InsideKernel {
 };
 
 // The card keeps float64 as float32 and, without native support, int64 as int32.
-void narrow(const at::Tensor& host, bool keeps_int64 = native_int64) {
+void narrow(const at::Tensor& host) {
   if (host.scalar_type() == c10::kDouble) host.copy_(host.to(c10::kFloat));
-  if (host.scalar_type() == c10::kLong && !keeps_int64) host.copy_(host.to(c10::kInt));
+  if (host.scalar_type() == c10::kLong && !native_int64) host.copy_(host.to(c10::kInt));
 }
 
 // The 16-bit type of a product's operands. Mixed types give none, so that the kernel refuses them.
@@ -43,14 +42,18 @@ Stack compute(const c10::OperatorHandle& op, const Stack& arguments) {
   // The card accumulates in float32 and rounds once. That is also many times faster on most CPUs.
   const auto short_type = short_product_type(schema, arguments);
   if (short_type) convert_all(stack, c10::kFloat);
-  const bool in_32_bits = computes_in_32_bits(schema);
-  if (in_32_bits) wrap_integers(schema, stack);
+  refuse_large_operands(schema, arguments);
+  approximate_gelu(schema, stack);
   drop_nans(schema, stack);
   op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
   if (short_type) convert_all(stack, *short_type);
   refuse_int64_gather(schema, arguments);
   point_past_the_end(schema, arguments, stack);
-  const auto narrow_result = [&](const at::Tensor& result) { narrow(result, native_int64 && !in_32_bits); };
+  close_open_bound(schema, arguments, stack);
+  const auto narrow_result = [&](const at::Tensor& result) {
+    refuse_large_result(schema, arguments, result);
+    narrow(result);
+  };
   for (const auto& result : stack) for_tensors(result, narrow_result);
   if (stack.empty() && schema.is_mutable()) for_tensors(arguments.front(), narrow_result);  // foreach, in place
   return stack;

@@ -172,6 +172,7 @@ void start(bool lazy, bool int64, int64_t memory_bytes, std::vector<std::string>
   memory_limit = memory_bytes;
   trace.gathering = lazy;
   native_int64 = int64;
+  faulty_calls.lazy = lazy;
   cpu_fallbacks.expect(on_cpu, lazy);
   replace_hooks<CardHooks>(at::detail::getHPUHooks());
   replace_hooks<at::CUDAHooksInterface>(at::detail::getCUDAHooks());
@@ -222,6 +223,7 @@ TORCH_LIBRARY(hpu_emulator, library) {
   library.def("acquire", acquire);
   library.def("start", start);
   library.def("register_autocast", register_autocast);
+  library.def("forces_tanh", forces_tanh);
   library.def("statistics", statistics);
   library.def("cpu_fallbacks", [] { return cpu_fallbacks.counts(); });
   library.def("use_shapes_only", use_shapes_only);

@@ -1,7 +1,7 @@
 // Where the card's kernels are worse than the CPU's. docs/assumptions.md gives the source of each fault.
 #pragma once
 
-#include <ATen/ops/aminmax.h>
+#include <strings.h>
 
 #include <limits>
 
@@ -11,48 +11,56 @@ namespace emulator {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-bool exceeds_int32(const at::Tensor& host) {
-  if (host.scalar_type() != c10::kLong || !host.numel()) return false;
-  const auto [least, most] = at::aminmax(host);
-  return least.item<int64_t>() < INT32_MIN || most.item<int64_t>() > INT32_MAX;
+bool is_set(const char* variable, bool otherwise) {
+  const char* value = std::getenv(variable);
+  return value && *value ? !strcmp(value, "1") || !strcasecmp(value, "true") : otherwise;
 }
 
-// Whether the card works this out in 32 bits, where it wraps without a word. Copies and comparisons keep all 64.
-bool computes_in_32_bits(const c10::FunctionSchema& schema) {
-  static const Names names{"add",  "sub",    "rsub",    "mul",     "div",    "floor_divide", "remainder", "fmod", "pow",
-                           "neg",  "abs",    "sum",     "prod",    "cumsum", "cumprod",      "max",       "min",  "amax",
-                           "amin", "argmax", "maximum", "minimum", "argmin", "sort",         "topk",      "where"};
-  return names.count(base_name(schema));
+// A later change of the variable may come too late, so here it does.
+bool forces_tanh() {
+  static const bool forced = is_set("PT_HPU_FORCE_TANH_FOR_GELU", true);
+  return forced;
 }
 
-void wrap_integers(const c10::FunctionSchema& schema, Stack& arguments) {
-  for (size_t i = 0; i < arguments.size(); i++)
-    if (!is_written(schema.arguments()[i]))
-      arguments[i] = map_tensors(arguments[i], [](const at::Tensor& tensor) {
-        const bool is_python_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-        return !is_python_number && exceeds_int32(tensor) ? tensor.to(c10::kInt).to(c10::kLong) : tensor;
-      });
+void approximate_gelu(const c10::FunctionSchema& schema, Stack& arguments) {
+  if (!base_name(schema).starts_with("gelu")) return;
+  auto& approximate = arguments[*schema.argumentIndexWithName("approximate")];
+  if (forces_tanh() && approximate.toStringRef() == "none") approximate = "tanh";
+}
+
+// The bridge puts float32's largest number in the place of a bound that is left out.
+void close_open_bound(const c10::FunctionSchema& schema, const Stack& arguments, const Stack& results) {
+  if (!base_name(schema).starts_with("clamp")) return;
+  const auto low = argument_named("min", schema, arguments), high = argument_named("max", schema, arguments);
+  const at::Tensor result = results.front().toTensor();
+  if (result.scalar_type() != c10::kFloat) return;
+  if (low.isScalar() && high.isNone()) result.clamp_max_(std::numeric_limits<float>::max());
+  if (high.isScalar() && low.isNone()) result.clamp_min_(std::numeric_limits<float>::lowest());
 }
 
 // The number that an operator takes a NaN for, so that it never wins.
 std::optional<double> stand_in_for_nan(const c10::FunctionSchema& schema, const Stack& arguments) {
-  static const Names largest{"max", "amax", "maximum", "max_pool2d_with_indices", "max_pool3d_with_indices"};
-  static const Names smallest{"min", "amin", "minimum"};
+  static const Names largest{"max", "amax", "argmax", "maximum", "max_pool2d_with_indices", "max_pool3d_with_indices"};
+  static const Names smallest{"min", "amin", "argmin", "minimum", "median"};
   const auto name = base_name(schema);
   if (largest.count(name)) return -kInfinity;
   if (smallest.count(name)) return kInfinity;
   const bool is_norm = (name == "linalg_vector_norm" || name == "norm") && arguments[1].isDouble();
-  if (is_norm && arguments[1].toDouble() == kInfinity) return 0;
+  if (is_norm && std::isinf(arguments[1].toDouble())) return arguments[1].toDouble() > 0 ? 0 : kInfinity;
+  if (name == "aminmax") return 0;
   return std::nullopt;
 }
 
 void drop_nans(const c10::FunctionSchema& schema, Stack& arguments) {
   const auto stand_in = stand_in_for_nan(schema, arguments);
-  if (!stand_in) return;
-  for (size_t i = 0; i < arguments.size(); i++)
-    if (!is_written(schema.arguments()[i]))
+  const bool clamps = base_name(schema).starts_with("clamp");  // which drops the NaN of a bound
+  if (!stand_in && !clamps) return;
+  for (size_t i = clamps; i < arguments.size(); i++)
+    if (const auto& argument = schema.arguments()[i]; !is_written(argument))
       arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
-        return tensor.is_floating_point() ? tensor.nan_to_num(*stand_in, kInfinity, -kInfinity) : tensor;
+        if (!tensor.is_floating_point() || tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+        const double open_bound = argument.name() == "min" ? -kInfinity : kInfinity;
+        return tensor.nan_to_num(stand_in.value_or(open_bound), kInfinity, -kInfinity);
       });
 }
 

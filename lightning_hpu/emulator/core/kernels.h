@@ -4,6 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "fallbacks.h"
+#include "faulty_calls.h"
 #include "graphs.h"
 #include "memory.h"
 #include "shapes.h"
@@ -139,9 +140,13 @@ void run_on_host(const c10::OperatorHandle& op, Stack* stack) {
   Call call(schema);
   Stack arguments;
   for (size_t i = 0; i < given.size(); i++) arguments.push_back(call.lend(given[i], schema.arguments()[i]));
+  faulty_calls.refuse(schema, given);
   bool is_unknown = shapes_only && has_unknown(given);
   Stack results = shapes_only ? launches.run(op, hashed, arguments, is_unknown) : compute(op, arguments);
-  for (auto& result : call.take_back(results)) {
+  if (!trace.gathering && !shapes_only) mark_cpu_scalars(schema, given);
+  Stack taken = call.take_back(results);
+  faulty_calls.note_results(schema, taken);
+  for (auto& result : taken) {
     if (is_unknown) mark_unknown(result);
     stack->push_back(std::move(result));
   }
@@ -163,8 +168,9 @@ void download(const at::Tensor& to, const at::Tensor& from) {
 }
 
 void upload(const c10::OperatorHandle& copy, const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
-  TORCH_CHECK(native_int64 || to.scalar_type() != c10::kLong || !exceeds_int32(from),
-              "Error when trying to cast Long to Int: in lazy mode a card holds no whole number beyond 2**31.");
+  TORCH_CHECK(native_int64 || to.scalar_type() != c10::kLong || !past_int32(from),
+              "Error when trying to cast Long to Int: in lazy mode a card holds whole numbers in 32 bits, ",
+              "so none beyond 2**31. Keep such numbers on the host.");
   counters.uploaded_bytes += to.nbytes();
   counters.blocking_uploads += !non_blocking;
   if (shapes_only && is_large(from)) return mark_unknown(to);

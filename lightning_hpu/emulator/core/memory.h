@@ -30,6 +30,7 @@ struct Block {
   int64_t bytes;
   c10::intrusive_ptr<c10d::Work> collective;  // one that is under way on any part of the block
   bool is_unknown = false;                    // see shapes.h
+  bool is_from_batch_norm = false;            // which leaves a layout of its own
 };
 
 void release(void* context) {

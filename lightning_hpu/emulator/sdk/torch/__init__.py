@@ -9,7 +9,7 @@ from lightning_hpu.emulator import (
     cpu_fallbacks,
     custom_operators,
     fp8,
-    operators,  # noqa: F401
+    operators,
     rms_norm,
     runtime,
 )
@@ -17,6 +17,7 @@ from lightning_hpu.emulator import (
 from . import activity_profiler, core, distributed, hpu, utils  # noqa: F401
 from .distributed import hccl  # noqa: F401
 from .dynamo.compile_backend import keep_own_kernels
+from .internal import bridge_config  # noqa: F401
 from .utils.internal import is_lazy
 
 __all__ = ["is_lazy"]
@@ -29,6 +30,7 @@ attention.register()
 fp8.register()
 rms_norm.register()
 custom_operators.register(is_lazy())
+operators.register_instance_norm(is_lazy())
 _holds_int64 = os.environ.get("PT_ENABLE_INT64_SUPPORT", str(not is_lazy())).lower() in ("1", "true")
 runtime.core.start(is_lazy(), _holds_int64, cards.kind.memory_bytes, cpu_fallbacks.operators(is_lazy()))
 keep_own_kernels()
