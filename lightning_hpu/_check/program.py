@@ -43,7 +43,7 @@ class Program(NamedTuple):
         """
 
         class Main(types.ModuleType):
-            __spec__ = property(lambda self: restart_by or vars(self)["__spec__"])  # type: ignore[assignment]
+            __spec__ = property(lambda self: restart_by or vars(self)["__spec__"])
 
         code, names = self._load()
         main = sys.modules["__main__"] = Main("__main__")

@@ -20,8 +20,7 @@ def compile_with_inductor(
     from torch import _inductor
 
     settings = _inductor.list_mode_options(mode) if mode else options or {}
-    compiled: Any = _inductor.compile(graph, inputs, {key.replace("-", "_"): value for key, value in settings.items()})
-    return compiled  # type: ignore[no-any-return]
+    return _inductor.compile(graph, inputs, {key.replace("-", "_"): value for key, value in settings.items()})
 
 
 def skip_in_inductor(when: Callable[[fx.Graph], bool]) -> None:

@@ -15,7 +15,7 @@ import traceback
 import weakref
 from contextlib import suppress
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch.distributed as dist
 
@@ -94,7 +94,7 @@ class _Watcher(threading.Thread):
         super().__init__(name="job-watcher", daemon=True)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group = weakref.ref(dist.group.WORLD)  # the bridge destroys a group when its last reference goes
-        self._store: dist.Store | None = job_store("supervision")
+        self._store: Any = job_store("supervision")
         self._has_left = False
         self._final_calls: dict[int, dict[tuple[int, ...], int]] = {}  # of each rank that has left
         # A replayed collective passes no dispatcher, and the ranks need not capture their graphs in the same steps.
@@ -108,7 +108,7 @@ class _Watcher(threading.Thread):
         """None once the store has gone, with rank 0."""
         if (store := self._store) is not None:
             try:
-                return store.add(key, more)
+                return int(store.add(key, more))
             except RuntimeError:
                 self._store = None
         return None

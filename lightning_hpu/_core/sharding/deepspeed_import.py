@@ -8,13 +8,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 
 from lightning_hpu._core.import_hooks import around_import
 
-_SETTINGS = torch.utils.deterministic
+_SETTINGS: Any = torch.utils.deterministic
 
 
 def contain() -> None:
