@@ -70,7 +70,7 @@ def has_kernel(op: Operator, key: str) -> bool:
 
 def card_operators(prefix: str) -> list[Operator]:
     """Those with a kernel of the card's own, and with a name that starts so, apart from the `out` overloads."""
-    names = torch._C._dispatch_get_registrations_for_dispatch_key("HPU")  # type: ignore[arg-type]
+    names = torch._C._dispatch_get_registrations_for_dispatch_key("HPU")
     return [operator(name) for name in names if name.startswith(prefix) and not name.endswith("out")]
 
 

@@ -31,6 +31,8 @@ def _histc(op: Operator, x: Tensor, bins: int = 100, low: float = 0, high: float
     values = x.reshape(-1)
     values = values.float() if x.is_floating_point() else values.long()
     low, high = _bounds(values, low, high)
+    if not len(values):
+        return x.new_zeros(bins)
     inside = (values >= low) & (values <= high)
     places = _places(torch.where(inside, values, low), bins, low, high).clamp(max=bins - 1)
     parts = zip(places.split(_EXACT_COUNT), inside.float().split(_EXACT_COUNT), strict=True)

@@ -15,6 +15,8 @@ from torch.library import Library
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.kernels.dispatch import wrap
 
+_DEFAULTS: tuple[Any, ...] = (2, (), False)
+
 
 def register(library: Library) -> None:
     for overload in ("Scalar", "ScalarOpt_dtype", "ScalarOpt_dim", "ScalarOpt_dim_dtype", "out", "dtype_out"):
@@ -23,7 +25,7 @@ def register(library: Library) -> None:
 
 
 def _norm(stock: Callable[..., Tensor], x: Tensor, *args: Any, **dtype_and_out: Any) -> Tensor:
-    order, dim, keepdim = (*args, *(2, (), False)[len(args) :])
+    order, dim, keepdim = args + _DEFAULTS[len(args) :]
     is_sharded = hasattr(x, "placements")  # importing `DTensor` would slow every start
     if not (is_sharded or order in (math.inf, -math.inf)):
         return stock(x, *args, **dtype_and_out)
