@@ -112,6 +112,12 @@ def test_compiled_and_in_inference_mode():
         assert attention_calls().keys() == {"fused"} and attention_calls()["fused"] > before
 
 
+def test_the_default_backend_stays_fused_when_shapes_change():
+    compiled = torch.compile(lambda *given: attend(*given))
+    for length in (5, 6):
+        assert assert_as_on_cpu(*inputs(length, length), function=compiled) == ["fused"]
+
+
 def test_dropout_drops_the_same_weights_in_both_passes(lazy):
     torch.manual_seed(0)
     query, key = (torch.randn(1, 2, 64, 8).to("hpu") for _ in "qk")

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.library import Library
 from torch.nn.attention import SDPBackend
 
@@ -23,6 +24,7 @@ calls: Counter[str] = Counter()  # under FUSED, or under the reason for the plai
 # The error as a share of the result. The vendor's own tests allow about as much, on numbers near 1.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 _DISAGREES = "the fused kernel gave a wrong result"
+_DYNAMIC = "it is compiled without `dynamic=False`"
 
 _is_right: dict[Hashable, bool] = {}  # by kind of input
 
@@ -45,6 +47,8 @@ def _attend(
 ) -> Tensor:
     attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa)
     reason = _known_obstacle(attention) or _disagreement(attention)
+    if reason == _DYNAMIC and get_proxy_mode() is None:
+        return attention.plain()  # only the result's shape is wanted, and the backend may yet compile static shapes
     if reason is not None:
         if reason not in calls:
             rank_zero_info(f"Some attention runs step by step, without the fused kernel, because {reason}.")
@@ -67,7 +71,7 @@ def _known_obstacle(attention: Attention) -> str | None:
         return f"its inputs are {query.dtype}"
     # The kernel would leave the graph and run eagerly, with one scale for all layouts (see `attention_recipes`).
     if any(isinstance(size, torch.SymInt) for size in (*query.shape, *attention.key.shape)):
-        return "it is compiled without `dynamic=False`"
+        return _DYNAMIC
     if not attention.fits_kernel():
         return "its inputs have unusual shapes or types"
     if mask is not None and mask.requires_grad and torch.is_grad_enabled():
