@@ -128,6 +128,14 @@ def supports_fp16() -> bool:
     return bool(_part("utils.experimental")._is_fp16_supported())
 
 
+def may_force_tanh_gelu() -> bool:
+    """Whether the bridge computes every GELU in the tanh form, or is a release that cannot be asked."""
+    try:
+        return bool(load().internal.bridge_config.get_pt_hpu_force_tanh_for_gelu())
+    except AttributeError:
+        return True
+
+
 def mark_step() -> None:
     """In lazy mode, end the graph gathered so far and launch it."""
     if is_lazy():

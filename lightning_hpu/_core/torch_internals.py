@@ -1,6 +1,6 @@
 """The private names of torch that we use."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -53,15 +53,26 @@ def operator(name: str) -> Operator:
 
 
 def overloads(name: str) -> list[Operator]:
-    """Those that the dispatcher knows, of a name such as `aten::max`, or of a namespace such as `c10d::`."""
-    if name.endswith("::"):
-        return [operator(known) for known in _operator_names() if known.startswith(name)]
-    return [operator(known) for known in _operator_names() if known.partition(".")[0] == name]
+    """List the operators of a name such as `aten::max`, or of a namespace such as `c10d::`.
+
+    A name with a kernel and no schema is no operator. The bridge registers two, such as `c10d::startCoalescing`.
+    """
+    prefix = name if name.endswith("::") else f"{name}."
+    return [operator(known) for known in _operator_names() if f"{known}.".startswith(prefix) and _has_schema(known)]
 
 
 @cache
 def _operator_names() -> list[str]:
     return list(torch._C._dispatch_get_all_op_names())
+
+
+def _has_schema(name: str) -> bool:
+    base, _, overload = name.partition(".")
+    try:
+        torch._C._dispatch_find_schema_or_throw(base, overload)
+    except RuntimeError:
+        return False
+    return True
 
 
 def has_kernel(op: Operator, key: str) -> bool:
@@ -71,11 +82,9 @@ def has_kernel(op: Operator, key: str) -> bool:
 def card_operators(prefix: str) -> list[Operator]:
     """Those with a kernel of the card's own, and with a name that starts so, apart from the `out` overloads."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key("HPU")
-    return [operator(name) for name in names if name.startswith(prefix) and not name.endswith("out")]
-
-
-def unregister(library: torch.library.Library) -> None:
-    library._destroy()
+    return [
+        operator(name) for name in names if name.startswith(prefix) and not name.endswith("out") and _has_schema(name)
+    ]
 
 
 def base_name(op: Operator) -> str:
@@ -280,12 +289,6 @@ def empty_parameter_slot(module: nn.Module, name: str) -> None:
 
 def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int) -> None:
     dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
-
-
-def sizes_of_process_groups(arguments: Iterable[Any]) -> list[int]:
-    """Of those among the arguments of a c10d operator."""
-    boxed = [item for item in arguments if isinstance(item, torch.ScriptObject)]
-    return [dist.ProcessGroup.unbox(item).size() for item in boxed if item._type().name() == "ProcessGroup"]  # type: ignore[attr-defined]
 
 
 def retire_ddp(wrapper: Any) -> None:

@@ -104,7 +104,8 @@ def _collate(length):
 
 def _schedule(cycle_momentum):
     return {
-        "optimizer": "def configure_optimizers(self):  # here\n    adam = torch.optim.AdamW(self.parameters())\n"
+        "optimizer": "def configure_optimizers(self):  # here\n"
+        "    adam = torch.optim.AdamW(self.parameters(), foreach=False)\n"
         f"    cycle = torch.optim.lr_scheduler.OneCycleLR(adam, 0.01, 100, cycle_momentum={cycle_momentum})\n"
         '    return [adam], [{"scheduler": cycle, "interval": "step"}]'
     }
@@ -327,8 +328,12 @@ FAULTS = {
         {"forward": "h = torch.view_as_complex(h.view(-1, 32, 4, 2)).abs().repeat(1, 1, 2)  # here"},
         {"forward": "h = h.view(-1, 32, 4, 2).sum(-1).repeat(1, 1, 2)"},
     ),
-    "the default compiler": Fault(
-        "unsupported", "inductor", {"model": "self.net = torch.compile(self.net)  # here"}, {}, cure="hpu_backend"
+    "Inductor": Fault(
+        "unsupported",
+        "inductor",
+        {"model": "self.net = torch.compile(self.net, backend='inductor')  # here"},
+        {},
+        cure="hpu_backend",
     ),
     "one_hot without classes": Fault(
         "unsupported",

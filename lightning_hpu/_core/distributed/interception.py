@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_hpu._core import _internals, torch_internals
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed import _internals
 
 
 class Call(NamedTuple):
@@ -31,7 +32,7 @@ queued: Counter[tuple[int, ...]] = Counter()
 def install() -> torch.library.Library:
     """Register our kernels, for as long as the process lives."""
     library = torch.library.Library("c10d", "IMPL")
-    for op in _internals.overloads("c10d::"):
+    for op in torch_internals.overloads("c10d::"):
         if "process_group" in _internals.argument_names(op):
             # On the HPU key, we would hold the GIL while the bridge's kernel waits, and so stop the job's watcher.
             library.impl(op, torch_internals.hidden_from_dynamo(_kernel(op)), "BackendSelect", with_keyset=True)

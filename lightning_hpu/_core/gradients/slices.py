@@ -35,7 +35,7 @@ class Slices:
         dtype = parameters[0].dtype
         keeps_type = wire_dtype == torch.float32 or dtype.is_complex
         self._wire_dtype = torch.promote_types(dtype, torch.float32) if keeps_type else wire_dtype
-        self._ranks = torch.tensor(dist.get_world_size(), dtype=torch.float32, device="cpu")  # spares a conversion
+        self._ranks = dist.get_world_size()
         self._under_way: list[_Transfer] = []
 
     def lay_out(self, parameters: Sequence[Tensor]) -> None:

@@ -50,6 +50,8 @@ def _call(fix: Any, longest: int | None, stock: Callable[..., Any], /, *args: An
     if fix and _has_numbers_for_floats(*args, **kwargs) and (result := fix(*args, **kwargs)) is not NotImplemented:
         return result
     count = next(len(arg) for arg in args if isinstance(arg, list))
+    # The bridge would mark a CPU scalar, and no later call could then hand that to this kernel.
+    args = tuple(arg.clone() if isinstance(arg, Tensor) and arg.is_cpu else arg for arg in args)
     if longest is None or count <= longest or any(isinstance(arg, list) and len(arg) != count for arg in args):
         return stock(*args, **kwargs)
     pieces = [

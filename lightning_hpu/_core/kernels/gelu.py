@@ -17,16 +17,9 @@ VARIABLE = "PT_HPU_FORCE_TANH_FOR_GELU"
 def register(library: Library) -> None:
     """Tell the bridge, which costs nothing. Compose the GELU only if the bridge does not confirm that it has heard."""
     os.environ[VARIABLE] = os.environ.get(VARIABLE) or "0"
-    if os.environ[VARIABLE].lower() in ("0", "false") and _may_force_tanh():
+    if os.environ[VARIABLE].lower() in ("0", "false") and bridge.may_force_tanh_gelu():
         replace_kernel(library, "gelu", _gelu, when=_is_exact, out="out", in_place=True)
         replace_kernel(library, "gelu_backward", _gelu_backward, when=_is_exact, out="grad_input")
-
-
-def _may_force_tanh() -> bool:
-    try:
-        return bool(bridge.load().internal.bridge_config.get_pt_hpu_force_tanh_for_gelu())
-    except AttributeError:  # a release that cannot be asked
-        return True
 
 
 def _is_exact(x: Tensor, *_: object, approximate: str = "none", **__: object) -> bool:

@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, fx, nn
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import compile_backend, torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.update import _internals
 
@@ -100,6 +100,7 @@ def _compile(formula: Graph, plan: Hashable, inputs: Sequence[Tensor]) -> Graph:
 
     graph = fx.Graph()
     graph.output(graph.call_function(planned, tuple(graph.placeholder(f"x{i}") for i in range(len(inputs)))))
+    compile_backend.set_bridge_defaults()
     backend = torch_internals.compile_backend("hpu_backend")
     # By default the backend runs an operator that it lacks between two graphs, and says nothing.
     options = {"use_eager_fallback": False}
@@ -112,8 +113,8 @@ def _is_proved(results: Iterable[tuple[Tensor, Tensor, Tensor]]) -> bool:
     rows = []
     for actual, expected, before in results:
         tolerance = max(1e-4, 4 * torch.finfo(expected.dtype).eps)
-        error, *sizes = (torch.linalg.vector_norm(x.float()) for x in (actual - expected, expected, before))
-        rows.append(torch.stack([error, tolerance * sum(sizes)]))
+        error, size, size_before = (torch.linalg.vector_norm(x.float()) for x in (actual - expected, expected, before))
+        rows.append(torch.stack([error, tolerance * (size + size_before)]))
     errors, limits = torch.stack(rows).cpu().unbind(1)
     if (limits.isfinite() & ~(errors <= limits)).any():
         raise ArithmeticError("its first result differs from the loop's.")

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Group = State = dict[str, Any]
+Group = dict[str, Any]
+State = dict[str, Any]
 
 
 @dataclass(frozen=True)

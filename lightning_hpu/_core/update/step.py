@@ -95,7 +95,8 @@ def _call(share: Sequence[_Member], states: Sequence[State]) -> tuple[Any, list[
     """Return the plan and the inputs of `_update`, and the states that hold its moments. No given state changes."""
     places: dict[tuple[int, float], tuple[int, int]] = {}  # of the numbers for one group and one count of steps
     numbers: list[float] = []
-    plan, tensors, complete = [], [], []
+    tensors: list[Tensor] = []
+    plan, complete = [], []
     for (parameter, group, rule), state in zip(share, states, strict=True):
         steps = rule.steps_taken(state)
         if (row := (id(group), steps)) not in places:

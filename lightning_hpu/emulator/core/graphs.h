@@ -37,7 +37,7 @@ void destroy_graph(int64_t id) {
 void replay(int64_t id) {
   TORCH_CHECK(!capture, "An HPU graph cannot be replayed while another is captured.");
   trace.flush();
-  counters.flushes++;
+  counters.flushes += !graphs[id].empty();
   const InsideKernel inside;
   for (const auto& recorded : graphs[id]) {
     std::vector<at::Tensor> fresh;
