@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_hpu._core.update import clipping
+
 
 class LossScaler:
     """Has the methods, rules and saved state of `GradScaler`."""
@@ -22,6 +24,7 @@ class LossScaler:
         self._unscaled: set[Optimizer] = set()
         self._overflowed: set[Optimizer] = set()
         self._has_skipped = False
+        self._compiled = clipping.CompiledClipping("Unscaling the gradients")
 
     def get_scale(self) -> float:
         return float(self._state["scale"])
@@ -39,10 +42,17 @@ class LossScaler:
         if optimizer in self._unscaled:
             return
         self._unscaled.add(optimizer)
-        checks = [gradient.div_(self._applied).isfinite().all() for gradient in _gradients(optimizer)]
         # The one wait per step that float16 costs: the host must know whether to skip the step.
-        if checks and not torch.stack(checks).all():
+        if not self._divide(optimizer):
             self._overflowed.add(optimizer)
+
+    def _divide(self, optimizer: Optimizer) -> bool:
+        """Unscale the gradients, and tell whether all are finite."""
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if clipping.suits(optimizer, parameters):
+            return bool(self._compiled.unscale(parameters, self._applied))
+        checks = [gradient.div_(self._applied).isfinite().all() for gradient in _gradients(optimizer)]
+        return not checks or bool(torch.stack(checks).all())
 
     def step(self, optimizer: Optimizer, **kwargs: Any) -> Any:
         self.unscale_(optimizer)

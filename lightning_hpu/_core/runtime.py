@@ -155,7 +155,7 @@ class Runtime:
         bridge.mark_step()
 
     def _step_in_few_launches(self, optimizer: Optimizer) -> None:
-        if _compiles_updates() and compiled_step.suits(optimizer):
+        if compiled_step.suits(optimizer):
             self._attached.enter_context(optim.stepping_with(optimizer, compiled_step.CompiledStep(optimizer)))
         else:
             for hook in foreach.step_with(optimizer, self._models):
@@ -231,27 +231,22 @@ class Runtime:
         self.check_clipping(by_l2_norm=norm_type == 2)
         if self.config.use_fused_clip_norm:
             return self._clipper.clip(weights, max_norm)
-        if not foreach.suits(optimizer):
-            return nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
         weights = list(weights)
-        if _compiles_updates() and norm_type > 0 and compiled_clipping.suits(weights):
+        if norm_type > 0 and compiled_clipping.suits(optimizer, weights):
             norm: Tensor = self._compiled_clipping.by_norm(weights, max_norm, norm_type)
             return norm
-        return clipping.clip_by_norm(weights, max_norm, norm_type)
+        if foreach.suits(optimizer):
+            return clipping.clip_by_norm(weights, max_norm, norm_type)
+        return nn.utils.clip_grad_norm_(weights, max_norm, norm_type)
 
     def clip_by_value(self, optimizer: Optimizer, weights: Iterable[Tensor], limit: float) -> None:
         weights = list(weights)
-        if not foreach.suits(optimizer):
-            nn.utils.clip_grad_value_(weights, limit)
-        elif _compiles_updates() and compiled_clipping.suits(weights):
+        if compiled_clipping.suits(optimizer, weights):
             self._compiled_clipping.by_value(weights, limit)
-        else:
+        elif foreach.suits(optimizer):
             clipping.clip_by_value(weights, limit)
-
-
-def _compiles_updates() -> bool:
-    """Lazy mode gathers PyTorch's own update into a graph."""
-    return kernels.are_installed() and not bridge.is_lazy()
+        else:
+            nn.utils.clip_grad_value_(weights, limit)
 
 
 class _Movable(ABC):  # noqa: B024

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import random
 import warnings
 import weakref
@@ -99,7 +100,7 @@ def test_a_schedule_of_rates_and_momenta_compiles_nothing(make, lazy):
     assert {(cost.compilations, cost.host_syncs, cost.blocking_uploads) for cost in costs[2:]} == {(0, 0, 0)}
 
 
-def test_a_group_for_each_of_200_parameters_takes_few_launches_and_a_quarter_of_the_tracing(monkeypatch):
+def test_a_group_for_each_of_200_parameters_takes_few_launches_and_little_tracing(monkeypatch):
     traced, stock = [], graphs._compile
     monkeypatch.setattr(graphs, "_compile", lambda *call: traced.append(call) or stock(*call))
     twins = Twins(optim.AdamW, [(4, 4), (4,), (4, 2), (2,)] * 49 + [(9, 4), (7,), (), (1,)], groups=200)
@@ -250,6 +251,15 @@ def test_no_step_of_a_deep_model_compiles_on_several_cards(strategy):
         assert_same_weights(model, train_in_plain_pytorch(Deep(), ranks=2, clip=0.1), atol=1e-3)
         assert max(cost.flushes for cost in model.costs[2:]) <= 12
         assert "step" not in vars(made.optimizers[0])
+
+
+def test_float16_is_unscaled_in_few_launches_and_its_trainer_pickles():
+    model, made = Deep(), trainer(precision="16-mixed", gradient_clip_val=0.1)
+    model.on_after_backward = lambda: model.readings.append(counts())
+    model.on_before_optimizer_step = lambda optimizer: None
+    made.fit(model, loader())
+    assert all(cost.flushes <= 14 and (cost.compilations, cost.host_syncs) == (0, 1) for cost in model.costs[2:])
+    assert pickle.loads(pickle.dumps(made.precision_plugin)).scaler.get_scale() == 2**16
 
 
 def test_shares_hold_each_item_once_and_are_alike():

@@ -1,13 +1,15 @@
-"""Clips gradients with compiled graphs."""
+"""Clips and unscales gradients with compiled graphs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import foreach, torch_internals
 from lightning_hpu._core.clipping import scale_for
 from lightning_hpu._core.gradients.on_first_use import average_now
 from lightning_hpu._core.update import graphs, grouping
@@ -16,31 +18,35 @@ _MOST_SHARES = 2
 _FEW_SPANS = 24  # a foreach call scales so many in three launches, in place, and with nothing to trace
 
 
-def suits(parameters: Sequence[Tensor]) -> bool:
+def suits(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
+    if not (graphs.are_wanted() and foreach.suits(optimizer)):
+        return False
     average_now(parameters)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     return bool(gradients) and all(map(graphs.is_plain, gradients))
 
 
 class CompiledClipping:
-    def __init__(self) -> None:
+    def __init__(self, work: str = "Gradient clipping") -> None:
         self._cohorts = grouping.Cohorts()
-        self._graphs = graphs.Graphs("Gradient clipping")
+        self._graphs = graphs.Graphs(work)
 
     @torch_internals.hidden_from_dynamo
     def by_norm(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by a norm of positive order, and return the norm from before."""
         with graphs.as_kernel():
             cohorts = self._spans_by_cohort(parameters)
-            total, limit = graphs.upload(0), graphs.upload(max_norm)
-            for spans in cohorts:
-                total, scale = self._run(_add_to_norm, norm_type, [total, limit, *spans])
-            for spans in cohorts:
-                if len(spans) <= _FEW_SPANS:
-                    torch_internals.foreach_mul_(spans, scale)
-                else:
-                    self._change(_scale, None, [scale], spans)
+            total, scale = self._norm_and_scale(cohorts, max_norm, norm_type)
+            self._multiply(cohorts, scale)
         return total
+
+    @torch_internals.hidden_from_dynamo
+    def unscale(self, parameters: Sequence[Tensor], loss_scale: float) -> bool:
+        """Divide the gradients by the loss's scale, and wait to tell whether all are finite."""
+        with graphs.as_kernel():
+            cohorts = self._spans_by_cohort(parameters)
+            self._multiply(cohorts, graphs.upload(1 / loss_scale))
+            return math.isfinite(self._norm_and_scale(cohorts, 1, 1)[0].item())
 
     @torch_internals.hidden_from_dynamo
     def by_value(self, parameters: Sequence[Tensor], limit: float) -> None:
@@ -51,6 +57,20 @@ class CompiledClipping:
     def _spans_by_cohort(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
         cohorts: list[list[Any]] = self._cohorts.split(p for p in parameters if p.grad is not None and p.numel())
         return [_spans(parameter.grad for parameter in cohort) for cohort in cohorts]
+
+    def _norm_and_scale(self, cohorts: list[list[Tensor]], max_norm: float, norm_type: float) -> tuple[Tensor, Tensor]:
+        total = scale = graphs.upload(0)
+        limit = graphs.upload(max_norm)
+        for spans in cohorts:
+            total, scale = self._run(_add_to_norm, norm_type, [total, limit, *spans])
+        return total, scale
+
+    def _multiply(self, cohorts: list[list[Tensor]], scale: Tensor) -> None:
+        for spans in cohorts:
+            if len(spans) <= _FEW_SPANS:
+                torch_internals.foreach_mul_(spans, scale)
+            else:
+                self._change(_scale, None, [scale], spans)
 
     def _change(self, formula: graphs.Graph, plan: Hashable, read: list[Tensor], spans: list[Tensor]) -> None:
         kinds = [(span.shape, span.dtype) for span in spans]

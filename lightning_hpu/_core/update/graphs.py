@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, fx, nn
 
-from lightning_hpu._core import compile_backend, torch_internals
+from lightning_hpu._core import bridge, compile_backend, kernels, torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.update import _internals
 
@@ -18,6 +18,11 @@ Trial = Callable[[Graph], Iterable[tuple[Tensor, Tensor, Tensor]]]
 """Runs the graph on copies. For each result it gives the graph's, the plain loop's, and the value before."""
 
 _COMPILED_AT_ONCE = 16  # after so many graphs, each further one waits twice as long as the last
+
+
+def are_wanted() -> bool:
+    """Lazy mode gathers PyTorch's own update into a graph, and the bare card gets no help."""
+    return kernels.are_installed() and not bridge.is_lazy()
 
 
 class Graphs:
@@ -29,6 +34,9 @@ class Graphs:
         self._checked: set[Hashable] = set()
         self._has_failed = self._has_waited = False
         self._refusals = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, (self._work,)  # compiled graphs do not pickle
 
     def find(self, formula: Graph, plan: Hashable, inputs: Sequence[Tensor], trial: Trial) -> Graph | None:
         """Return `formula(plan, *inputs)` compiled for such inputs, or None if the plain loop must do the work."""

@@ -25,7 +25,8 @@ class _Member(NamedTuple):
 
 def suits(optimizer: Optimizer) -> bool:
     return (
-        type(optimizer) in RULES
+        graphs.are_wanted()
+        and type(optimizer) in RULES
         and optim.has_stock_step(optimizer)
         and any(
             _is_left_to_us(group) and all(map(graphs.is_plain, group["params"])) for group in optimizer.param_groups
