@@ -70,6 +70,9 @@ class Updating(LightningModule):
     def training_step(self, tokens: Any) -> Any:
         return self.model(tokens, labels=tokens).loss
 
+    def on_before_zero_grad(self, optimizer: Any) -> None:
+        self.zero_grad()  # or adding to the gradients outside the optimizer would count as launches
+
     def configure_optimizers(self) -> Any:
         return torch.optim.AdamW(self.parameters() if self.updates else [self.spare])
 

@@ -50,7 +50,7 @@ class Estimating:
         torch.compiler.set_stance("force_eager")
         replace(Runtime, "apply", self._apply_without_graphs)
         replace(Runtime, "speed_up", lambda _, __, module: self._meter.repeat_from_memory(module))
-        replace(Attention, "error_of_fused", self._meter.leave_out)  # once per run, but a step may stand for many
+        replace(Attention, "error_of_fused", self._check_attention)
         replace(Tensor, "backward", self._backward)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
         modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)
@@ -71,6 +71,11 @@ class Estimating:
         runtime.config = dataclasses.replace(chosen, use_hpu_graphs=False, torch_compile=False)
         stock(runtime, *args, **kwargs)
         runtime.config = chosen
+
+    def _check_attention(self, stock: Callable[..., Any], *args: Any) -> float:
+        """Count the check's memory and not its work, which comes once in a run. Without values it has no verdict."""
+        self._meter.leave_out(stock, *args)
+        return 0.0
 
     def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if torch.is_grad_enabled():

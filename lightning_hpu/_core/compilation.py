@@ -27,6 +27,7 @@ class CompiledRegions:
         self._patches = ExitStack()
         self._patches.enter_context(torch_internals.allow_recompilations(_VARIANTS_PER_FUNCTION))
         self._patches.enter_context(torch_internals.compile_backward_without_autocast())
+        self._patches.enter_context(torch_internals.guard_on_module_hooks())
         self.add_model(model)
 
     def add_model(self, model: nn.Module) -> None:

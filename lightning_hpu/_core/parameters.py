@@ -6,7 +6,7 @@ In lazy mode a move makes new Parameter objects, which have neither the ties nor
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -110,30 +110,38 @@ def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Mo
     """In lazy mode, `module.cpu()` and back leaves the optimizer with parameters that never get a gradient again."""
     if not (isinstance(optimizer, Optimizer) and bridge.is_lazy()):
         return []
-    places = [(old, *slots[0]) for model in models for old, slots in _parameters(model)]
+    found = [pair for model in models for pair in _parameters(model)]
+    places, ties = [(old, *slots[0]) for old, slots in found], [slots for _, slots in found if len(slots) > 1]
 
     def check(*_: Any) -> None:
+        for slots in ties:
+            sharers = {torch_internals.own_parameters(owner).get(name) for owner, name in slots} - {None}
+            if len(sharers) > 1 and any(p.requires_grad for p in sharers - set(of_optimizers([optimizer]))):
+                _refuse_trip(*slots[0], "is no longer tied to the others that shared it")
         for old, owner, name in places:
             new = torch_internals.own_parameters(owner).get(name)
             if new is old or new is None or new.grad is None or new.grad is old.grad:
                 continue
             if old in (held := set(of_optimizers([optimizer]))) and new not in held:
-                raise MisconfigurationException(
-                    f"The `{name}` of a {type(owner).__name__} was replaced, but the optimizer holds the old one, so it"
-                    " is not trained. In lazy mode, moving a module to the CPU and back does that. Leave it on the"
-                    " card, and copy what you need:"
-                    " `{name: value.cpu() for name, value in model.state_dict().items()}`."
-                )
+                _refuse_trip(owner, name, "was replaced, but the optimizer holds the old one, so it is not trained")
 
     return [optimizer.register_step_post_hook(check)]
+
+
+def _refuse_trip(owner: nn.Module, name: str, harm: str) -> NoReturn:
+    raise MisconfigurationException(
+        f"The `{name}` of a {type(owner).__name__} {harm}. In lazy mode, moving a module to the CPU and back does that."
+        " Leave it on the card, and copy what you need:"
+        " `{name: value.cpu() for name, value in model.state_dict().items()}`."
+    )
 
 
 def require_initialized(module: nn.Module) -> None:
     for name, parameter in module.named_parameters():
         if nn.parameter.is_lazy(parameter):
             raise MisconfigurationException(
-                f"`{name}` has no shape yet, and in lazy mode it would stay empty on the card. Call the model once on"
-                " the CPU before it is set up."
+                f"`{name}` has no shape yet, so it can neither be shared among ranks nor, in lazy mode, go to the card."
+                " Call the model once on the CPU before it is set up."
             )
 
 

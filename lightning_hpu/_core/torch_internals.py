@@ -196,6 +196,12 @@ def allow_recompilations(count: int) -> AbstractContextManager[Any]:
     return patch
 
 
+def guard_on_module_hooks() -> AbstractContextManager[Any]:
+    """By default, compiled code skips a hook that was added after it was traced."""
+    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
+    return patch
+
+
 def compile_backward_without_autocast() -> AbstractContextManager[Any]:
     """By default the backward pass is traced under the forward pass's autocast."""
     import torch._functorch.config

@@ -71,6 +71,22 @@ def test_memory_is_within_a_tenth_of_the_emulators_peak(strategy, estimate):
     assert estimated == pytest.approx(measured, rel=0.1)
 
 
+def test_the_update_is_counted_as_its_launches_and_the_check_of_attention_has_no_verdict(capfd):
+    script = MLP.format(width=64, batch=512, strategy="hpu_single", devices=1)
+    attend = (
+        "x = self.net(batch).view(16, 2, 16, 64)\n        return nn.functional.scaled_dot_product_attention(x, x, x)"
+    )
+    operators = []
+    for options in ("", ", foreach=False"):
+        text = script.replace("return self.net(batch)", attend).replace("parameters()", f"parameters(){options}")
+        Path("train.py").write_text(text)
+        assert _command.main(["estimate", "--json", "train.py"]) == 0
+        output = capfd.readouterr()
+        assert "without the fused kernel" not in output.err
+        operators.append(json.loads(output.out)["per_step"]["operators"])
+    assert operators[1] - operators[0] == 8 * 8 - 1  # the loop has eight operators for each of eight weights
+
+
 def test_the_change_that_is_named_makes_a_script_fit(estimate):
     card = estimate(width=4096, batch=1 << 19)["cards"]["gaudi2"]
     assert (card["fits"], card["to_fit"]) == (False, "Use a batch of 131072, with `accumulate_grad_batches=4`.")

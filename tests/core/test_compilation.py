@@ -71,3 +71,15 @@ def test_the_bridges_faulty_passes_are_off_unless_the_user_has_chosen():
         "PT_HPU_DISABLE_pass_remove_unnecessary_bmm_view": "1",
         "PT_HPU_DISABLE_pass_batch_as_strided_groups": "1",
     }
+
+
+def test_a_hook_that_is_added_later_runs():
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                self.net[0].register_forward_hook(lambda module, inputs, output: output * 0.1)
+
+    model, plain = Model(), Model()
+    trainer(strategy=SingleHPUStrategy(gaudi_config=COMPILED)).fit(model, loader())
+    train_in_plain_pytorch(plain, before_batch=lambda index, _: plain.on_train_batch_start(None, index))
+    assert_same_weights(model, plain)

@@ -280,3 +280,35 @@ def test_hugging_face_keyword_inputs_and_outputs(make, masked, whole):
     assert (messages == []) == whole
     if hasattr(model.net, "cls") and hasattr(model.net.cls, "seq_relationship"):
         assert_same_weights(model.net.cls.seq_relationship, Model(make).net.cls.seq_relationship, atol=0)
+
+
+temperature = 1.0
+
+
+class Annealed(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.table, self.steps, self.scale = {"factor": 1.0}, [1.0], torch.tensor(1.0)
+        self.config = SimpleNamespace(inner=SimpleNamespace(factor=1.0))
+
+    def forward(self, x):
+        factor = self.table["factor"] * self.steps[0] * self.config.inner.factor * temperature
+        return super().forward(x) * factor * self.scale
+
+
+def test_a_setting_that_changes_between_replays_takes_effect():
+    changes = {
+        3: lambda net: net.table.update(factor=0.5),
+        6: lambda net: net.steps.__setitem__(0, 0.5),
+        9: lambda net: setattr(net.config.inner, "factor", 0.5),
+        12: lambda net: net.scale.fill_(0.5),
+        15: lambda net: globals().update(temperature=0.5),
+        0: lambda net: globals().update(temperature=1.0),
+    }
+
+    class Model(Regression):
+        def on_train_batch_start(self, batch, batch_idx):
+            changes.get(batch_idx, id)(self.net)
+
+    _, said = fit_both_ways(lambda: Model(Annealed), batches(18))
+    assert not said

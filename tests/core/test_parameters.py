@@ -98,6 +98,20 @@ def test_a_trip_to_the_cpu_or_another_type_trains_on_or_is_refused(strategy, laz
     fork_ranks(job, ranks=ranks, lazy=lazy)
 
 
+@pytest.mark.hpu(lazy=True)
+def test_a_trip_that_unties_a_weight_is_refused():
+    model = Travelling(lambda net: net[0].to("cpu").to("hpu"))
+    model.net[2].weight = model.net[0].weight
+    with pytest.raises(MisconfigurationException, match=r"`weight` of a Linear is no longer tied"):
+        trainer().fit(model, loader())
+
+
+@pytest.mark.hpu
+def test_fast_ddp_names_a_parameter_without_a_shape():
+    with pytest.raises(MisconfigurationException, match=r"`net.weight` has no shape yet"):
+        trainer(strategy="hpu_fast_ddp").fit(Regression(lambda: nn.LazyLinear(8)), loader())
+
+
 def test_a_replaced_parameter_that_the_optimizer_is_given_trains_on():
     def replace(net, optimizer):
         net[0].bias = nn.Parameter(net[0].bias.detach() + 1)

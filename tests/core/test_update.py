@@ -173,6 +173,15 @@ def test_a_checkpoint_goes_from_the_cpu_to_the_card_and_back():
     twins.assert_equal()
 
 
+def test_a_count_of_steps_that_is_reset_keeps_its_moments():
+    twins = Twins(optim.AdamW)
+    twins.step()
+    for state in (*twins.actual.state.values(), *twins.expected.state.values()):
+        state["step"].zero_()
+    twins.step()
+    twins.assert_equal()
+
+
 def test_parameters_on_one_storage_get_both_their_updates():
     twins = Twins(optim.AdamW, [(3,), (3,), (2,)])
     for weights in (twins.host, twins.card):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_hpu._core import torch_internals
+from lightning_hpu._core.parameters import require_initialized
 
 _BUCKET_BYTES = 250 << 20
 
@@ -24,6 +25,8 @@ def _ignored(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> set[int
 
 def broadcast(model: nn.Module, *, parameters: bool = False) -> None:
     """Give every rank the buffers of rank 0, and if asked its parameters."""
+    if parameters:
+        require_initialized(model)
     tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
     local = _ignored(model, tensors)
     _broadcast(tensor for _, tensor in tensors if id(tensor) not in local)

@@ -1,8 +1,12 @@
 """Whether replaying a module gives what running it gives. A replay repeats the card's work and skips the Python."""
 
 import enum
+import inspect
+import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -12,6 +16,8 @@ from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._core.torch_internals import tree_leaves
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
+_OPAQUE = (ModuleType, logging.Logger)
+_DEPTH, _MOST_ITEMS = 2, 256  # this is read at every call
 _IGNORED = {*torch_internals.MODULE_ATTRIBUTES, *bridge.ADDED_ATTRIBUTES} - {"training", *torch_internals.MODULE_HOOKS}
 _STALLS = {"host_read": "reads a value from the card", "dynamic_shape": "has a shape that depends on values"}
 
@@ -22,19 +28,46 @@ def is_replayable(value: Any) -> bool:
 
 
 def python_state(module: nn.Module) -> tuple[Hashable, ...]:
-    """What the module's Python can branch on: training modes, settings, hooks, and which tensors it holds."""
+    """Summarise what the module's Python can read: training modes, settings, hooks, globals and its tensors."""
     state: list[Hashable] = []
-    for part in module.modules():
-        state += [_summary(value) for name, value in vars(part).items() if name not in _IGNORED]
+    seen: set[int] = set()
+    parts = list(module.modules())
+    for part in parts:
+        state += [_summary(value, _DEPTH, seen) for name, value in vars(part).items() if name not in _IGNORED]
         state += map(id, torch_internals.own_buffers(part).values())
         state += [(id(p), p.requires_grad) for p in torch_internals.own_parameters(part).values() if p is not None]
+    for kind in dict.fromkeys(map(type, parts)):
+        variables, names = _globals_of(kind.forward)
+        state += [value for value in map(variables.get, names) if isinstance(value, _PLAIN)]
     return tuple(state)
 
 
-def _summary(value: Any) -> Hashable:
+def _summary(value: Any, depth: int, seen: set[int]) -> Hashable:
+    """Follow small containers and objects such as a config. What many modules share is followed once."""
     if isinstance(value, _PLAIN):
         return value
-    return len(value) if isinstance(value, list | dict | set) else id(value)
+    if isinstance(value, Tensor):  # a graph keeps the value that a tensor on the host had at its capture
+        return id(value), value.is_cpu and not value.is_inference() and torch_internals.version(value)
+    is_container = isinstance(value, list | tuple | dict | set)
+    if not is_container and (callable(value) or isinstance(value, _OPAQUE)):
+        return id(value)
+    items = value if is_container else getattr(value, "__dict__", ())
+    outline = len(items) if is_container else id(value)
+    if not (items and depth) or len(items) > _MOST_ITEMS or id(value) in seen:
+        return outline
+    seen.add(id(value))
+    return outline, *(
+        _summary(item, depth - 1, seen) for item in (items.values() if isinstance(items, dict) else items)
+    )
+
+
+@cache
+def _globals_of(forward: Callable[..., Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return the global variables of the function's file, and the names among them that it uses."""
+    function = inspect.unwrap(forward)
+    if not inspect.isfunction(function):
+        return {}, []
+    return function.__globals__, [name for name in function.__code__.co_names if name in function.__globals__]
 
 
 def addresses(module: nn.Module) -> list[int]:

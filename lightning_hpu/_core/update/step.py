@@ -104,10 +104,16 @@ def _call(share: Sequence[_Member], states: Sequence[State]) -> tuple[Any, list[
             start = len(numbers)
             numbers += rule.numbers(group, steps)
             places[row] = start, len(numbers)
-        complete.append(state if steps else state | rule.new_state(parameter))
+        complete.append(_completed(state, rule, parameter))
         plan.append((rule, places[row]))
         tensors += parameter, parameter.grad, *(complete[-1][name] for name in rule.moments)
     return tuple(plan), [graphs.upload(numbers), *tensors], complete
+
+
+def _completed(state: State, rule: Rule, parameter: Tensor) -> State:
+    if all(state.get(name) is not None for name in rule.moments):
+        return state
+    return rule.new_state(parameter) | {name: value for name, value in state.items() if value is not None}
 
 
 def _update(plan: Sequence[tuple[Rule, tuple[int, int]]], numbers: Tensor, *tensors: Tensor) -> tuple[()]:
@@ -138,7 +144,7 @@ def _trial(
         _step_plainly(optimizer, [expected], defaultdict(dict, {expected.parameter: expected_state}))
         yield actual.parameter, expected.parameter, member.parameter
         for name in member.rule.moments:
-            before = state[name] if member.rule.steps_taken(state) else expected_state[name]
+            before = expected_state[name] if state.get(name) is None else state[name]
             yield actual_state[name], expected_state[name], before
 
 
