@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from lightning_hpu._core import bridge
 from lightning_hpu.emulator import counts
 from tests.processes import BARE
 
@@ -136,14 +137,15 @@ def test_autocast_follows_the_vendors_lists():
 
 
 def compilations(function, *arguments):
-    from habana_frameworks.torch.core import mark_step
-    from habana_frameworks.torch.hpu.metrics import metric_localcontext
-
-    mark_step()
-    with metric_localcontext("graph_compilation") as metric:
+    """The emulator's count. In eager mode the bridge's own leaves ordinary operators out."""
+    torch.hpu.synchronize()
+    before = counts()
+    with torch.hpu.metrics.metric_localcontext("graph_compilation") as metric:
         function(*arguments)
-        mark_step()
-    return dict(metric.stats())["TotalNumber"]
+        torch.hpu.synchronize()
+    count = (counts() - before).compilations
+    assert dict(metric.stats())["TotalNumber"] == count * bridge.is_lazy()
+    return count
 
 
 def test_each_new_graph_compiles_once(lazy):

@@ -23,6 +23,8 @@ def install_bridge(folder, source):
     package.mkdir(parents=True)
     (package / "__init__.py").write_text(source)
     (package / "hpu.py").write_text("is_available = lambda: False\ndevice_count = lambda: 0")
+    (package / "utils").mkdir()
+    (package / "utils" / "internal.py").write_text("is_lazy = lambda: False")
     sys.path.insert(0, str(folder))
 
 

@@ -50,6 +50,8 @@ def replace_kernel(
     if in_place:
         forms[torch_internals.operator(f"aten::{base}_{dot}{overload}")] = partial(_write_in_place, forms[op])
     for form, its_fix in forms.items():
+        if not torch_internals.has_kernel(form, "HPU"):
+            continue
         run = partial(_run_fix, its_fix, when)
         operands = torch_internals.read_tensor_places(form) if is_pointwise else []
         _take_key(library, form, "HPU", run, operands)
