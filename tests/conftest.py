@@ -1,5 +1,6 @@
 """This process never emulates. A test marked `hpu` runs in forked processes that do, one per rank."""
 
+import importlib
 import os
 
 # Threads do not survive a fork, and the ranks would fight over the cores.
@@ -26,6 +27,9 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: slow by nature, so left to `make test-all`")
     torch.set_num_threads(1)  # a plugin of pytest may have imported it before the variables were set
     core_library()
+    # Most forks compile an update, and would each spend a second on these imports.
+    for module in ("functorch.compile", "networkx", "torch._dynamo.backends.common", "torch._inductor.compile_fx"):
+        importlib.import_module(module)
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "lazy"])

@@ -28,11 +28,12 @@ def predictions(folder):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fit_and_predict(recipe, lazy):
     def job():
-        Path("plain.json").write_text('{"use_hpu_graphs": true}' if lazy else '{"use_fused_adam": true}')
+        Path("graphs.json").write_text('{"use_hpu_graphs": true}')
         for device in ("cpu", "hpu"):
             given = [*options, f"--trainer.accelerator={device}"]
-            switches = ["--trainer.strategy=SingleHPUStrategy", "--trainer.strategy.gaudi_config=plain.json"]
-            given += switches if device == "hpu" else []
+            graphs = ["--trainer.strategy=SingleHPUStrategy", "--trainer.strategy.gaudi_config=graphs.json"]
+            if device == "hpu":
+                given += graphs if lazy else ["--trainer.strategy=hpu_fast_ddp"]
             run(recipe, "predict", *given, f"--output_dir=predicted-{device}")
         run(recipe, "fit", *given, "--trainer.max_steps=3", "--trainer.precision=bf16-mixed", "--output_dir=fitted")
 
