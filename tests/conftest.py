@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import warnings
 
 # Threads do not survive a fork, and the ranks would fight over the cores.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
@@ -28,8 +29,10 @@ def pytest_configure(config):
     torch.set_num_threads(1)  # a plugin of pytest may have imported it before the variables were set
     core_library()
     # Most forks compile an update, and would each spend a second on these imports.
-    for module in ("functorch.compile", "networkx", "torch._dynamo.backends.common", "torch._inductor.compile_fx"):
-        importlib.import_module(module)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about torch
+        for module in ("functorch.compile", "networkx", "torch._dynamo.backends.common", "torch._inductor.compile_fx"):
+            importlib.import_module(module)
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "lazy"])

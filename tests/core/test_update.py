@@ -141,6 +141,16 @@ def test_ever_new_sets_of_gradients_compile_ever_more_seldom(monkeypatch):
     assert len(traced) == 5
 
 
+def test_a_graph_keeps_no_tensor_and_a_second_run_traces_nothing(monkeypatch):
+    Twins(optim.AdamW).step(clip=(1, 2))
+    gc.collect()
+    assert torch.hpu.memory_allocated() == 0
+    monkeypatch.setattr(graphs, "_compile", None)
+    twins = Twins(optim.AdamW)
+    assert [twins.step(clip=(1, 2)).flushes for _ in range(2)][1] == 3
+    twins.assert_equal()
+
+
 def test_hooks_closures_and_new_groups_work_as_in_pytorch():
     twins, events = Twins(optim.AdamW), []
     twins.actual.register_step_pre_hook(lambda _, args, kwargs: events.append(("pre", len(args), *kwargs)))

@@ -19,6 +19,8 @@ Trial = Callable[[Graph], Iterable[tuple[Tensor, Tensor, Tensor]]]
 
 _COMPILED_AT_ONCE = 16  # after so many graphs, each further one waits twice as long as the last
 
+_compiled: dict[Hashable, Graph] = {}  # for the whole process, so that a second run traces nothing
+
 
 def are_wanted() -> bool:
     """Lazy mode gathers PyTorch's own update into a graph, and the bare card gets no help."""
@@ -30,10 +32,9 @@ class Graphs:
 
     def __init__(self, work: str) -> None:
         self._work = work
-        self._graphs: dict[Hashable, Graph] = {}
         self._checked: set[Hashable] = set()
         self._has_failed = self._has_waited = False
-        self._refusals = 0
+        self._compilations = self._refusals = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, (self._work,)  # compiled graphs do not pickle
@@ -42,13 +43,14 @@ class Graphs:
         """Return `formula(plan, *inputs)` compiled for such inputs, or None if the plain loop must do the work."""
         key = formula, plan, *((x.shape, x.stride(), x.dtype) for x in inputs)
         if key in self._checked:
-            return self._graphs[key]
-        if self._has_failed or (key not in self._graphs and not self._may_compile()):
+            return _compiled[key]
+        if self._has_failed or (key not in _compiled and not self._may_compile()):
             return None
         try:
-            if key not in self._graphs:
-                self._graphs[key] = _compile(formula, plan, inputs)
-            if not _is_proved(trial(self._graphs[key])):
+            if key not in _compiled:
+                _compiled[key] = _compile(formula, plan, inputs)
+                self._compilations += 1
+            if not _is_proved(trial(_compiled[key])):
                 return None
         except Exception as error:
             self._has_failed = True
@@ -61,11 +63,11 @@ class Graphs:
             )
             return None
         self._checked.add(key)
-        return self._graphs[key]
+        return _compiled[key]
 
     def _may_compile(self) -> bool:
         """Bound the time that is spent on graphs which may not be needed again."""
-        excess = len(self._graphs) - _COMPILED_AT_ONCE
+        excess = self._compilations - _COMPILED_AT_ONCE
         if excess < 0 or self._refusals >= 2**excess:
             self._refusals = 0
             return True
