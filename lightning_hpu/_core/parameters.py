@@ -115,7 +115,7 @@ def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Mo
 
     def check(*_: Any) -> None:
         for slots in ties:
-            sharers = {torch_internals.own_parameters(owner).get(name) for owner, name in slots} - {None}
+            sharers: set[Any] = {torch_internals.own_parameters(owner).get(name) for owner, name in slots} - {None}
             if len(sharers) > 1 and any(p.requires_grad for p in sharers - set(of_optimizers([optimizer]))):
                 _refuse_trip(*slots[0], "is no longer tied to the others that shared it")
         for old, owner, name in places:

@@ -36,8 +36,8 @@ def python_state(module: nn.Module) -> tuple[Hashable, ...]:
         state += [_summary(value, _DEPTH, seen) for name, value in vars(part).items() if name not in _IGNORED]
         state += map(id, torch_internals.own_buffers(part).values())
         state += [(id(p), p.requires_grad) for p in torch_internals.own_parameters(part).values() if p is not None]
-    for kind in dict.fromkeys(map(type, parts)):
-        variables, names = _globals_of(kind.forward)
+    for forward in dict.fromkeys(type(part).forward for part in parts):
+        variables, names = _globals_of(forward)
         state += [value for value in map(variables.get, names) if isinstance(value, _PLAIN)]
     return tuple(state)
 
