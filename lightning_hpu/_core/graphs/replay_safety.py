@@ -36,8 +36,8 @@ def python_state(module: nn.Module) -> tuple[Hashable, ...]:
         state += [_summary(value, _DEPTH, seen) for name, value in vars(part).items() if name not in _IGNORED]
         state += map(id, torch_internals.own_buffers(part).values())
         state += [(id(p), p.requires_grad) for p in torch_internals.own_parameters(part).values() if p is not None]
-    for forward in dict.fromkeys(type(part).forward for part in parts):
-        variables, names = _globals_of(forward)
+    for kind in dict.fromkeys(map(type, parts)):
+        variables, names = _globals_of(kind)
         state += [value for value in map(variables.get, names) if isinstance(value, _PLAIN)]
     return tuple(state)
 
@@ -62,9 +62,9 @@ def _summary(value: Any, depth: int, seen: set[int]) -> Hashable:
 
 
 @cache
-def _globals_of(forward: Callable[..., Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the global variables of the function's file, and the names among them that it uses."""
-    function = inspect.unwrap(forward)
+def _globals_of(kind: type) -> tuple[dict[str, Any], list[str]]:
+    """Return the global variables that the class's `forward` sees, and the names among them that it uses."""
+    function = inspect.unwrap(inspect.getattr_static(kind, "forward"))  # a scripted class raises when asked
     if not inspect.isfunction(function):
         return {}, []
     return function.__globals__, [name for name in function.__code__.co_names if name in function.__globals__]
