@@ -47,7 +47,6 @@ class Estimating:
         self._steps, self._cards = 0, int(os.environ.pop("LIGHTNING_HPU_EMULATE", "") or 0)
         repair = DeviceRepair(lambda kind, message: self.replaced(kind, message, ""))
         repair.replace_cuda_calls()
-        torch.compiler.set_stance("force_eager")
         replace(Runtime, "apply", self._apply_without_graphs)
         replace(Runtime, "speed_up", lambda _, __, module: self._meter.repeat_from_memory(module))
         replace(Attention, "error_of_fused", self._check_attention)

@@ -84,7 +84,7 @@ def has_hooks(module: nn.Module) -> bool:
     hooks = [hook for part in module.modules() for hook in torch_internals.module_hooks(part)]
     hooks += [hook for parameter in module.parameters() for hook in torch_internals.backward_hooks(parameter)]
     # In lazy mode the bridge hooks every module, only to name graph nodes.
-    return any(not str(getattr(hook, "__module__", "")).startswith("habana_frameworks") for hook in hooks)
+    return not all(map(bridge.owns, hooks))
 
 
 @contextmanager
