@@ -1,18 +1,16 @@
 """Intel Gaudi (HPU) support for PyTorch Lightning. Importing it registers the accelerator and its strategies."""
 
-import importlib as _importlib
-import sys as _sys
 from typing import Any as _Any
 
-from lightning_hpu import _adapters, _moved_modules, emulator, pytorch
+from lightning_hpu import _adapters, emulator, pytorch
 from lightning_hpu import fabric as fabric
 from lightning_hpu._core import bridge as _bridge
 from lightning_hpu._core import default_compile as _default_compile
 from lightning_hpu._core import kernels as _kernels
-from lightning_hpu._core.sharding import deepspeed_import as _deepspeed_import
+from lightning_hpu._core.parallel.zero import importing as _deepspeed_import
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.pytorch import HPUAccelerator, HPUCheckpointIO, HPUPrecisionPlugin, HPUProfiler
-from lightning_hpu.strategies import (
+from lightning_hpu.pytorch.strategies import (
     FastDDPStrategy,
     HPUDDPStrategy,
     HPUDeepSpeedStrategy,
@@ -21,7 +19,7 @@ from lightning_hpu.strategies import (
     SingleHPUStrategy,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "FastDDPStrategy",
@@ -45,17 +43,14 @@ def emulate(cards: int = 1, card: str | None = None) -> None:
 
 
 def __getattr__(name: str) -> _Any:
-    """The further names that lightning-habana had at its top level, and the modules that have moved."""
+    """The further names that lightning-habana had at its top level."""
     if name == "HPU_AVAILABLE":  # the card is looked for only when this is asked
         return HPUAccelerator.is_available()
     if name in pytorch.__all__:
         return getattr(pytorch, name)
-    if f"{__name__}.{name}" in _moved_modules.NEW_PATHS:
-        return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-_sys.meta_path.append(_moved_modules.Finder())
 _bridge.when_loaded(_kernels.install)
 _bridge.when_loaded(_default_compile.install)
 _deepspeed_import.contain()

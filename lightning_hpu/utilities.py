@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from lightning_hpu._core import bridge, checkpoints, config, settings
 from lightning_hpu._core.kernels import attention
 from lightning_hpu._core.layers.fp8_weights import quantize_to_fp8
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parameters import convert_parameters
-from lightning_hpu._core.sharding import shards
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.pytorch._internals import ends_step, is_logging_step
 

@@ -9,9 +9,9 @@ from tests.test_public_api import PUBLIC
 
 # From the bottom. The modules that only re-export stand with what they export.
 LAYERS = [
-    {"_core", "data", "config", "gradients", "graphs"},
+    {"_core", "data", "config"},
     {"diagnostics"},
-    {"pytorch", "strategies", "callbacks", "pytorch_lightning", "_adapters", "_moved_modules"},
+    {"pytorch", "callbacks", "pytorch_lightning", "_adapters"},
     {"utilities", "fabric", "lightning_fabric"},
     {"_check", "_selftest"},
     {"_command"},

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, torch_internals
-from lightning_hpu._core.sharding import shards
+from lightning_hpu._core.parallel import shards
 from lightning_hpu.diagnostics import work
 from lightning_hpu.diagnostics.estimate import Memory
 from lightning_hpu.diagnostics.work import Work

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
 
-from lightning_hpu._core.sharding import shards
+from lightning_hpu._core.parallel import shards
 from tests import models
 from tests.pytorch.sharding.models import Net
 

@@ -8,7 +8,7 @@ import torch
 
 import lightning_hpu
 from lightning_hpu._core import import_hooks
-from lightning_hpu._core.sharding import deepspeed_import
+from lightning_hpu._core.parallel.zero import importing as deepspeed_import
 from tests.models import trainer
 from tests.processes import fork_ranks
 

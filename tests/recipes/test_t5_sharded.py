@@ -9,7 +9,7 @@ from tests.processes import fork_ranks
 from tests.recipes import tiny
 
 SHARDED_FSDP = (
-    "--trainer.strategy=lightning_hpu.strategies.HPUFSDPStrategy",
+    "--trainer.strategy=lightning_hpu.HPUFSDPStrategy",
     "--trainer.strategy.state_dict_type=sharded",
 )
 

@@ -10,7 +10,7 @@ import torch._dynamo
 
 from lightning_hpu import _command
 from lightning_hpu._command import doctor, selftest
-from lightning_hpu._core.gradients import GradientAverager
+from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager
 from lightning_hpu._selftest import assumptions, cases
 from lightning_hpu._selftest.cases import Case
 from tests.processes import ROOT

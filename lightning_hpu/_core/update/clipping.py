@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_hpu._core import foreach, torch_internals
 from lightning_hpu._core.clipping import scale_for
-from lightning_hpu._core.gradients.on_first_use import average_now
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
 from lightning_hpu._core.update import graphs, grouping
 
 _MOST_SHARES = 2

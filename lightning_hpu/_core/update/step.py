@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_hpu._core import optim, torch_internals
-from lightning_hpu._core.gradients.on_first_use import average_now
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
 from lightning_hpu._core.update import graphs, grouping
 from lightning_hpu._core.update.rules import RULES, Group, Rule, State
 

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from lightning_hpu._core import bridge
 from lightning_hpu._core.distributed import replicas
-from lightning_hpu._core.gradients.averager import GradientAverager, check_wire_dtype
+from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager, check_wire_dtype
 from lightning_hpu.config import GaudiConfig
 
 from .._lightning import (

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.precision import without_autocast
-from lightning_hpu._core.sharding import shards
 
 from .._lightning import LightningModule, Trainer, pl
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.patching import replaced
-from lightning_hpu._core.sharding import shards
 
 from .._lightning import MisconfigurationException, StochasticWeightAveraging, WeightAveraging
 

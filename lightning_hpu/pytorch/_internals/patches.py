@@ -13,8 +13,10 @@ from lightning_hpu._core import bridge, random_state
 from lightning_hpu._core.checkpoints import load as load_file
 from lightning_hpu._core.checkpoints import load_as_in_eager_mode
 from lightning_hpu._core.connector import refuse_other_adapters
+from lightning_hpu._core.parallel import folders as checkpoints
+from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
+from lightning_hpu._core.parallel.zero import weights as deepspeed_weights
 from lightning_hpu._core.patching import replace
-from lightning_hpu._core.sharding import checkpoints, deepspeed_weights, fsdp_checkpoint
 from lightning_hpu.data import StaticLoader
 
 from .._lightning import (

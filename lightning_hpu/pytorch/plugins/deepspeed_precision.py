@@ -6,7 +6,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu._core import precision as formats
-from lightning_hpu._core.sharding.deepspeed_gradients import BackwardThroughEngine
+from lightning_hpu._core.parallel.zero.gradients import BackwardThroughEngine
 
 from .._lightning import DeepSpeedPrecision, Precision, is_overridden
 from .gradient_hooks import GradientHooks

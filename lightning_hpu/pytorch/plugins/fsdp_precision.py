@@ -6,7 +6,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import precision as formats
-from lightning_hpu._core.sharding import clipping
+from lightning_hpu._core.parallel.fsdp import clipping
 
 from .gradient_hooks import GradientHooks
 from .precision import HPUPrecisionPlugin

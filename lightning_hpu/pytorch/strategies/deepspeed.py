@@ -11,13 +11,17 @@ from torch import nn
 from typing_extensions import override
 
 from lightning_hpu._core.checkpoints import PathLike
+from lightning_hpu._core.parallel import folders as checkpoints
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.zero import config as deepspeed_config
+from lightning_hpu._core.parallel.zero import setup as deepspeed_setup
+from lightning_hpu._core.parallel.zero import weights as deepspeed_weights
+from lightning_hpu._core.parallel.zero.edits import Edits
+from lightning_hpu._core.parallel.zero.gradients import WholeGradients
+from lightning_hpu._core.parallel.zero.guard import PartitionGuard
+from lightning_hpu._core.parallel.zero.pretrained import transformers_aware
 from lightning_hpu._core.patching import replaced
 from lightning_hpu._core.precision import around_fp8
-from lightning_hpu._core.sharding import checkpoints, deepspeed_config, deepspeed_setup, deepspeed_weights, shards
-from lightning_hpu._core.sharding.deepspeed_edits import Edits
-from lightning_hpu._core.sharding.deepspeed_gradients import WholeGradients
-from lightning_hpu._core.sharding.deepspeed_guard import PartitionGuard
-from lightning_hpu._core.sharding.deepspeed_transformers import transformers_aware
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals

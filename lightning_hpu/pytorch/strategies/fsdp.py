@@ -14,10 +14,12 @@ from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.sharding import checkpoints, fsdp, fsdp_checkpoint
-from lightning_hpu._core.sharding.fsdp_checkpoint import Part
-from lightning_hpu._core.sharding.fsdp_guard import ShardGuard
-from lightning_hpu._core.sharding.fsdp_model import Policy
+from lightning_hpu._core.parallel import folders as checkpoints
+from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
+from lightning_hpu._core.parallel.fsdp import sharder as fsdp
+from lightning_hpu._core.parallel.fsdp.checkpoint import Part
+from lightning_hpu._core.parallel.fsdp.guard import ShardGuard
+from lightning_hpu._core.parallel.fsdp.units import Policy
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals

@@ -14,8 +14,8 @@ from typing_extensions import override
 from lightning_hpu._core import bridge, cards, connector
 from lightning_hpu._core.distributed.local_ranks import local_ranks
 from lightning_hpu._core.distributed.supervision import supervisor
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.patching import replaced
-from lightning_hpu._core.sharding import shards
 
 from .._internals import runs, unequal
 from .._lightning import (

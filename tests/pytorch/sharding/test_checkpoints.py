@@ -6,7 +6,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
+from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import batches, loader, train_in_plain_pytorch
 from tests.processes import fork_ranks
 from tests.pytorch.sharding.models import Model, Net, assert_weights, run, sgd

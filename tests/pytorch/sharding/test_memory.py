@@ -7,7 +7,7 @@ import torch
 from lightning.pytorch import Callback
 
 from lightning_hpu import emulator
-from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
+from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.models import batches, loader, rank
 from tests.pytorch.sharding.models import Model, Net, run
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import lightning_hpu
 from lightning_hpu import GaudiConfig, HPUPrecisionPlugin
-from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
+from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from tests.fabric.loops import fabric
 from tests.models import Regression, batches, loader, mlp, rank, trainer
 from tests.processes import fork_ranks
@@ -115,7 +115,7 @@ def test_the_command_line_sets_their_arguments(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
 
     def strategy(name, *options):
-        arguments = [f"--trainer.strategy=lightning_hpu.strategies.{name}"]
+        arguments = [f"--trainer.strategy=lightning_hpu.{name}"]
         arguments += [f"--trainer.strategy.{option}" for option in options]
         return LightningCLI(Parameterless, args=arguments, run=False).trainer.strategy
 

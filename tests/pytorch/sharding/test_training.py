@@ -4,7 +4,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_hpu import GaudiConfig
-from lightning_hpu.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
+from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
 from lightning_hpu_recipes.common.sharding import full_state_dict
 from tests.models import batches, loader, rank, train_in_plain_pytorch
 from tests.pytorch.sharding.models import Block, Model, assert_weights, run, sgd

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Partial, distribute_tensor
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.checkpoints import map_tensors
-from lightning_hpu._core.sharding import deepspeed_internals
+from lightning_hpu._core.parallel.zero import _internals as deepspeed_internals
 
 _CHUNK = 1 << 24  # elements; it bounds the temporaries of `take_changes`
 

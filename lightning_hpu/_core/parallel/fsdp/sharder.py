@@ -16,10 +16,11 @@ from torchmetrics import Metric
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.fsdp import units
+from lightning_hpu._core.parallel.fsdp.units import Policy
 from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.precision import around_fp8
-from lightning_hpu._core.sharding import fsdp_model, shards
-from lightning_hpu._core.sharding.fsdp_model import Policy
 
 REFUSED_SWITCHES = {
     "use_hpu_graphs": "graphs need lazy mode and FSDP needs eager mode, where `torch_compile` serves",
@@ -70,14 +71,14 @@ class Sharder:
             self.mesh = DeviceMesh.from_group(dist.group.WORLD, "hpu")
 
     def shard(self, module: nn.Module, precision: str) -> Any:
-        """Return the outermost unit, a `fsdp_model.Root`."""
+        """Return the outermost unit, a `units.Root`."""
         if precision == "bf16-true":
             module.to(torch.bfloat16)
         if self.recompute_policy is not None:
-            for part in fsdp_model.matching(module, self.recompute_policy):
+            for part in units.matching(module, self.recompute_policy):
                 torch_internals.recompute_in_backward(part)
         mixed = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        return fsdp_model.shard(
+        return units.shard(
             module,
             self.auto_wrap_policy,
             mesh=self.mesh,

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 
 from lightning_hpu._core import checkpoints
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.sharding import shards
-from lightning_hpu._core.sharding.checkpoints import new_folder
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.folders import new_folder
 
 _META = "meta.pt"
 

@@ -12,7 +12,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.distributed.collectives import barrier
-from lightning_hpu._core.sharding import shards
+from lightning_hpu._core.parallel import shards
 
 
 def save_whole(io: Any, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from lightning_hpu._core.sharding.deepspeed_internals import is_called_by_user, is_held_gathered
+from lightning_hpu._core.parallel.zero._internals import is_called_by_user, is_held_gathered
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _CONVERSIONS = {"detach", "to", "cpu", "float", "half", "bfloat16", "type_as"}

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_hpu._core import patching, torch_internals
-from lightning_hpu._core.sharding import fsdp_internals, shards
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.fsdp import _internals
 
 
 class _GatheredParameter(nn.Parameter):
@@ -44,7 +45,7 @@ class Link:
             for parameter in pair:
                 parameter.requires_grad_(self._is_trained)
             if self._is_trained:
-                fsdp_internals.choose_gradient_types(self._group)
+                _internals.choose_gradient_types(self._group)
 
     def _gather(self, stock: Callable[[], None]) -> None:
         self.share_requires_grad()
@@ -73,4 +74,4 @@ class Link:
 
 def link(root: nn.Module) -> dict[Any, list[Link]]:
     """By group."""
-    return {group: [Link(group, each) for each in group.fsdp_params] for group in fsdp_internals.groups(root)}
+    return {group: [Link(group, each) for each in group.fsdp_params] for group in _internals.groups(root)}

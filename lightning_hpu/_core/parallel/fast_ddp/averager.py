@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hpu._core.distributed import replicas
-from lightning_hpu._core.gradients.flat import FlatGradients
-from lightning_hpu._core.gradients.unowned import UnownedGradients
+from lightning_hpu._core.parallel.fast_ddp.flat import FlatGradients
+from lightning_hpu._core.parallel.fast_ddp.unowned import UnownedGradients
 from lightning_hpu._core.parameters import successor
 
 _is_trained = attrgetter("requires_grad")

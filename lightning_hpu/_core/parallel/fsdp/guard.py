@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
-from lightning_hpu._core.sharding import shards
+from lightning_hpu._core.parallel import shards
 
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _TO_NUMBER = ("item", "__float__", "__int__", "__bool__")

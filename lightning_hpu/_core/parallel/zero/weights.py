@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
-from lightning_hpu._core.sharding import shards
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.torch_internals import tree_leaves
 
 TAG = "checkpoint"  # the subfolder, as Lightning names it

@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import clipping
 from lightning_hpu._core.distributed.store import Exchange
-from lightning_hpu._core.sharding import deepspeed_internals
-from lightning_hpu._core.sharding.shards import is_zero_partitioned
+from lightning_hpu._core.parallel.shards import is_zero_partitioned
+from lightning_hpu._core.parallel.zero import _internals
 
 _GET, _SET = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _PATIENCE = timedelta(seconds=30)  # the ranks have just finished a backward pass together
@@ -84,9 +84,7 @@ class WholeGradients(TorchFunctionMode):
 
     def _is_partitioned_for_user(self, tensor: Tensor) -> bool:
         is_partitioned = self._has_gradients and id(tensor) in self._trained and self._engine.zero_optimization()
-        return (
-            is_partitioned and tensor.requires_grad and tensor.grad is None and deepspeed_internals.is_called_by_user()
-        )
+        return is_partitioned and tensor.requires_grad and tensor.grad is None and _internals.is_called_by_user()
 
     def _read(self, parameter: Tensor) -> Tensor:
         if not self._engine.is_gradient_accumulation_boundary():
@@ -124,7 +122,7 @@ class WholeGradients(TorchFunctionMode):
             scaled = safe_get_full_grad(parameter)
             if scaled is None:  # frozen since, or unused
                 scaled = parameter.new_zeros(getattr(parameter, "ds_shape", parameter.shape))
-            self._gathered[id(parameter)] = scaled.float() / deepspeed_internals.loss_scale(self._engine)
+            self._gathered[id(parameter)] = scaled.float() / _internals.loss_scale(self._engine)
         return self._gathered[id(parameter)]
 
     @torch.no_grad()
@@ -133,7 +131,7 @@ class WholeGradients(TorchFunctionMode):
 
         while self._gathered:
             key, gradient = self._gathered.popitem()
-            parameter, scaled = self._trained[key], gradient * deepspeed_internals.loss_scale(self._engine)
+            parameter, scaled = self._trained[key], gradient * _internals.loss_scale(self._engine)
             if is_zero_partitioned(parameter):  # DeepSpeed cuts it into equal parts, and does not pad it first
                 scaled = torch.nn.functional.pad(scaled.flatten(), (0, -scaled.numel() % dist.get_world_size()))
             safe_set_full_grad(parameter, scaled)

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from lightning_hpu._core.distributed.store import Exchange
-from lightning_hpu._core.gradients.packing import Packing
-from lightning_hpu._core.gradients.slices import Slices
+from lightning_hpu._core.parallel.fast_ddp.packing import Packing
+from lightning_hpu._core.parallel.fast_ddp.slices import Slices
 
 
 class Overlap:

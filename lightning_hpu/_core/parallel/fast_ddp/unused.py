@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_hpu._core.distributed.store import job_store
-from lightning_hpu._core.gradients.slices import Slices
+from lightning_hpu._core.parallel.fast_ddp.slices import Slices
 
 _rounds = itertools.count()  # the ranks average in one order, so they count alike
 

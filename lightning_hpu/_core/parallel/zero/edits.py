@@ -8,7 +8,8 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.sharding import deepspeed_internals, shards
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.zero import _internals
 
 
 class Edits:
@@ -35,14 +36,14 @@ class Edits:
         for parameter, view in self._views:
             if not torch_internals.share_memory(parameter, view):  # after `parameter.data = ...`
                 view.copy_(parameter)
-        for master, weights in deepspeed_internals.masters_and_weights(self._optimizer):
+        for master, weights in _internals.masters_and_weights(self._optimizer):
             shards.take_changes(master, weights)
 
     def release(self) -> None:
         """Before the model leaves the card."""
         self.take()
         for parameter, _ in self._views:
-            deepspeed_internals.forget_engine(parameter)
+            _internals.forget_engine(parameter)
         self._views = []
 
     def _refuse_unfrozen(self) -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
-from lightning_hpu._core.sharding.shards import is_zero_partitioned
+from lightning_hpu._core.parallel.shards import is_zero_partitioned
 
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.gradients.on_first_use import LocalGradient, average_before_bare_steps
-from lightning_hpu._core.gradients.overlap import Overlap
-from lightning_hpu._core.gradients.packing import Packing
-from lightning_hpu._core.gradients.slices import Slices
-from lightning_hpu._core.gradients.unused import UsageFlags, UsageInStore
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import LocalGradient, average_before_bare_steps
+from lightning_hpu._core.parallel.fast_ddp.overlap import Overlap
+from lightning_hpu._core.parallel.fast_ddp.packing import Packing
+from lightning_hpu._core.parallel.fast_ddp.slices import Slices
+from lightning_hpu._core.parallel.fast_ddp.unused import UsageFlags, UsageInStore
 
 _grad = attrgetter("grad")
 

@@ -17,7 +17,8 @@ from torch.distributed.tensor import DTensor
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.modules import is_callable
-from lightning_hpu._core.sharding import fsdp_edits, fsdp_internals, shards
+from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.fsdp import _internals, edits
 
 Policy = set[type[nn.Module]] | list[type[nn.Module]] | ModuleWrapPolicy | Callable[..., bool]
 
@@ -84,8 +85,8 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     root.units += [part for part in root.modules() if isinstance(part, FSDPModule)]
     for unit in root.units:
         unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
-    fsdp_internals.wait_for_prefetch_on_own_stream(root)
-    fsdp_internals.before_backward_of_each_unit(root, root.note_backward)
+    _internals.wait_for_prefetch_on_own_stream(root)
+    _internals.before_backward_of_each_unit(root, root.note_backward)
     for parameter in whole:
         _average_whole_parameter(parameter)
     _gather_root_for(owners, root)
@@ -98,8 +99,8 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
 
 def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
     """They may be called between steps, as from a callback, or be frozen within one, as by `toggle_optimizer`."""
-    links = fsdp_edits.link(root)
-    own_links = [link for group in fsdp_internals.own_groups(root) for link in links[group]]
+    links = edits.link(root)
+    own_links = [link for group in _internals.own_groups(root) for link in links[group]]
 
     @torch.compiler.disable
     def gather(*_: Any) -> None:

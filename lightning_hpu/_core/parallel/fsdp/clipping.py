@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.clipping import scale_for
-from lightning_hpu._core.sharding.shards import local_part
+from lightning_hpu._core.parallel.shards import local_part
 
 
 @torch.no_grad()

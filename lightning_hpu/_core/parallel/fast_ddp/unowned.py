@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_hpu._core.gradients.flat import FlatGradients
+from lightning_hpu._core.parallel.fast_ddp.flat import FlatGradients
 
 
 class UnownedGradients:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.overrides import TorchFunctionMode
 
-from lightning_hpu._core.sharding.shards import is_zero_partitioned, whole
+from lightning_hpu._core.parallel.shards import is_zero_partitioned, whole
 
 _INITIALISER = "_init_weights"
 

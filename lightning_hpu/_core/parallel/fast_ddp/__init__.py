@@ -1,0 +1,1 @@
+"""Data parallelism that averages gradients in flat buffers, on any device."""

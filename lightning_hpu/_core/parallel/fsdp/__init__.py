@@ -1,0 +1,1 @@
+"""PyTorch's FSDP2, which shards weights, gradients and optimizer state."""

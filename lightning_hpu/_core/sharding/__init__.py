@@ -1,1 +1,0 @@
-"""FSDP2 wrapping, DeepSpeed's config, and sharded checkpoints."""
