@@ -10,6 +10,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, checkpoints, config, settings
+from lightning_hpu._core.atomic import find_whole, replacing
 from lightning_hpu._core.kernels import attention
 from lightning_hpu._core.layers.fp8_weights import quantize_to_fp8
 from lightning_hpu._core.parallel import shards
@@ -21,10 +22,12 @@ __all__ = [
     "attention_calls",
     "convert_parameters",
     "ends_step",
+    "find_whole",
     "gather_state_dict",
     "is_logging_step",
     "mark_step",
     "quantize_to_fp8",
+    "replacing",
     "restart_with_gaudi_settings",
     "use_default_switches",
 ]

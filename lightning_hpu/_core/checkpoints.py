@@ -15,7 +15,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 from torch import Tensor, nn
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import atomic, bridge
 
 PathLike = str | Path
 
@@ -23,11 +23,11 @@ PathLike = str | Path
 def save(checkpoint: dict[str, Any], path: PathLike) -> None:
     checkpoint = map_tensors(checkpoint, _to_cpu)
     if not _is_url(path):
-        _replace_atomically(checkpoint, Path(path).expanduser())
+        _save_locally(checkpoint, Path(path).expanduser())
         return
     filesystem, location = fsspec.url_to_fs(str(path))
     if isinstance(filesystem, LocalFileSystem):
-        _replace_atomically(checkpoint, Path(location))
+        _save_locally(checkpoint, Path(location))
         return
     filesystem.makedirs(os.path.dirname(location), exist_ok=True)
     with filesystem.transaction, filesystem.open(location, "wb") as file:
@@ -66,23 +66,17 @@ def keep_ties(state: dict[str, Any], module: nn.Module) -> dict[str, Any]:
     return state
 
 
-def _replace_atomically(checkpoint: dict[str, Any], path: Path) -> None:
-    # Beside the target, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.partial")
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _save_locally(checkpoint: dict[str, Any], path: Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"The checkpoint {path} cannot be written, since a folder has that name.")
     try:
-        with partial.open("wb") as file:
+        with atomic.replacing(path) as partial, partial.open("wb") as file:
             torch.serialization.save(checkpoint, file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch's writer fails again as it closes
         if not isinstance(cause, OSError):
             raise
         raise OSError(cause.errno, f"The checkpoint {path} cannot be written: {cause.strerror}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _to_cpu(tensor: Tensor) -> Tensor:

@@ -161,10 +161,11 @@ def _write_list(ops: list[str]) -> Path:
     text = "".join(f"{op}\n" for op in ops)
     folder = Path(tempfile.gettempdir()) / f"lightning_hpu-lists-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
-    # Every rank writes the same file while others may be reading it.
-    partial = folder / f"{os.getpid()}.partial"
-    partial.write_text(text)
-    return partial.replace(folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.txt")
+    path = folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.txt"
+    path.touch()
+    with path.open("r+") as file:  # other ranks may be reading the same text, so it is never truncated
+        file.write(text)
+    return path
 
 
 def _locate(name_or_path: str | os.PathLike[str]) -> Path:

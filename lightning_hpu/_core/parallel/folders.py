@@ -1,7 +1,6 @@
 """Checkpoints that several ranks write or read."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
+from lightning_hpu._core import atomic
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.distributed.collectives import barrier
 from lightning_hpu._core.parallel import shards
@@ -33,22 +33,11 @@ def new_folder(path: PathLike, storage_options: Any, *, marker: str) -> Iterator
     paths = [os.path.abspath(path)]
     dist.broadcast_object_list(paths, 0)
     target = Path(paths[0])
-    partial, previous = (target.with_name(f".{target.name}.{state}") for state in ("partial", "previous"))
     if target.is_dir() and any(target.iterdir()) and not (target / marker).exists():
         raise IsADirectoryError(f"{target} holds something other than such a checkpoint. Choose another path.")
-    if dist.get_rank() == 0:
-        _remove(partial)
-        partial.mkdir(parents=True)
-    barrier()
-    yield partial
-    barrier()
-    if dist.get_rank() == 0:
-        if os.path.lexists(target):
-            _remove(previous)
-            target.rename(previous)
-        partial.rename(target)
-        _remove(previous)
-    barrier()
+    with atomic.replacing(target, leads=dist.get_rank() == 0, barrier=barrier) as partial:
+        partial.mkdir(exist_ok=True)
+        yield partial
 
 
 def refuse_if_weights_only(folder: PathLike, weights_only: bool | None) -> None:
@@ -57,10 +46,3 @@ def refuse_if_weights_only(folder: PathLike, weights_only: bool | None) -> None:
             f"{folder} is a folder of pickles, which cannot be read with `weights_only=True`. If you trust it, leave"
             " that argument out."
         )
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

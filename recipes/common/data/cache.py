@@ -5,7 +5,6 @@ import inspect
 import itertools
 import json
 import marshal
-import shutil
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -18,6 +17,7 @@ import pyarrow
 from filelock import FileLock
 
 from lightning_hpu import __version__
+from lightning_hpu.utilities import replacing
 
 from ..errors import RecipeError
 
@@ -32,13 +32,9 @@ def cached_folder(key: Any, fill: Callable[[Path], object]) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            partial.mkdir(exist_ok=True)
-            try:
+            with replacing(folder) as partial:
+                partial.mkdir()
                 fill(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
     return folder
 
 
