@@ -1,9 +1,8 @@
-"""What a feature is written against: a small model, and data that is split among the ranks or joined."""
+"""What the features of both tables are written against: small networks, and data that is split or joined."""
 
 from dataclasses import dataclass
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
@@ -13,63 +12,27 @@ from tests import models
 from tests.pytorch.sharding.models import Net
 
 RATE = 1.0
+LIMIT = 0.05  # well under the gradient's norm
+ROWS = 4  # of one rank's batch
+LARGE = [999.0, 1001.0, 2023.0, 4099.0]  # bfloat16 rounds all of these, and float16 the last
 
 
-class Model(LightningModule):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = Net()
-        self.seen = {}
+class Features(dict):
+    """The rows of a table by their names. As a decorator, it adds a function under its docstring."""
 
-    def forward(self, x):
-        return self.net(x)
-
-    def loss(self, batch):
-        return F.mse_loss(self(batch[0]).float(), batch[1].float()) / 10  # so that float16 skips no step
-
-    def training_step(self, batch):
-        return self.loss(batch)
-
-    def validation_step(self, batch):
-        self.log("val_loss", self.loss(batch), sync_dist=True, batch_size=len(batch[0]))
-
-    def test_step(self, batch):
-        self.log("test_loss", self.loss(batch), sync_dist=True, batch_size=len(batch[0]))
-
-    def predict_step(self, batch):
-        return self(batch[0]).float()
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), RATE, momentum=0.5, weight_decay=0.02)
-
-
-class Manual(Model):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization = False
-
-
-class Stream(IterableDataset):
-    def __init__(self, items):
-        self.items = items
-
-    def __iter__(self):
-        return iter(self.items)
+    def __call__(self, function):
+        self[function.__doc__] = function
+        return function
 
 
 @dataclass
 class Bench:
-    """One rank gets the batches of two, joined."""
+    """The setting of one column. A single rank gets the batches of two, joined."""
 
     accelerator: str
     strategy: str
     precision: str
     ranks: int
-
-    def trainer(self, **options):
-        defaults = {"strategy": self.strategy, "precision": self.precision, "devices": self.ranks, "max_epochs": 2}
-        return models.trainer(self.accelerator, **(defaults | options))
 
     def batches(self, count=3):
         if self.ranks == 2:
@@ -80,19 +43,78 @@ class Bench:
     def loader(self, count=3):
         return models.loader(self.batches(count))
 
-    def fit(self, model, data=None, validate=False, ckpt_path=None, **options):
-        """What training has changed, and what the module has noted in `seen`."""
-        self.last = self.trainer(**options)
-        validation = self.loader(2) if validate else None
-        self.last.fit(model, self.loader() if data is None else data, validation, ckpt_path=ckpt_path)
-        metrics = {name: value for name, value in self.last.callback_metrics.items() if name.startswith("val_")}
-        return {"change": change(model), **metrics, **model.seen}
+
+class Stream(IterableDataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __iter__(self):
+        return iter(self.items)
 
 
-def change(model):
-    """Of the weights, whole, on every rank."""
+class WithStatistics(Net):
+    """Keeps a saved and an unsaved running mean. On a joined batch it acts as two ranks do that follow rank 0."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8, momentum=0.5)
+        self.register_buffer("centre", torch.zeros(8), persistent=False)
+
+    def forward(self, x):
+        centred = (x - self.centre).to(self.norm.weight.dtype)
+        if not self.training:
+            return super().forward(self.norm(centred))
+        self.centre.lerp_(2 * x[:ROWS].mean(0).to(self.centre.dtype), 0.5)
+        first, *others = centred.split(ROWS)
+        others = [F.batch_norm(rows, None, None, self.norm.weight, self.norm.bias, training=True) for rows in others]
+        return super().forward(torch.cat([self.norm(first), *others]))
+
+
+class WithIdleBlock(Net):
+    """Runs its second block in the first pass alone."""
+
+    passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        x = self.blocks[0](self.first(x))
+        if self.passes == 1:
+            x = self.blocks[1](x)
+        return self.last(x) * self.scale
+
+
+def network(kind=Net):
     torch.manual_seed(0)
-    start = Net().named_parameters()
-    now = dict(model.net.named_parameters())
-    with torch.no_grad():
-        return nn.utils.parameters_to_vector(shards.whole(now[name]).float().cpu() - value for name, value in start)
+    return kind()
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, RATE, momentum=0.5, weight_decay=0.02)
+
+
+def error(output, target):
+    return F.mse_loss(output.float(), target.float()) / 10  # so that float16 skips no step
+
+
+def probe():
+    """Return an input that is the same on every rank."""
+    return models.batches(1, of_rank=7)[0][0]
+
+
+@torch.no_grad()
+def step_by_hand(parameters):
+    for parameter in parameters:
+        parameter -= 3 * parameter.grad
+        parameter.grad = None
+
+
+@torch.no_grad()
+def change_of(net):
+    """Return how far the weights have moved from their start, whole and on every rank."""
+    now = dict(net.named_parameters())
+    start = network().named_parameters()
+    return nn.utils.parameters_to_vector(shards.whole(now[name]).float().cpu() - value for name, value in start)
+
+
+def named(prefix, results):
+    return {f"{prefix} {name}": value for name, value in results.items()}

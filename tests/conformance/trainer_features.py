@@ -1,4 +1,4 @@
-"""Each function is a row of docs/features.md, named by its docstring. It returns what must equal the reference."""
+"""Each function is a row of the Trainer's table in docs/features.md. It returns what must equal the reference."""
 
 import copy
 import os
@@ -17,20 +17,23 @@ from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError
 
 from tests import models
-from tests.conformance.bench import RATE, Manual, Model, Stream, change
+from tests.conformance.bench import (
+    LARGE,
+    LIMIT,
+    RATE,
+    Features,
+    Stream,
+    WithIdleBlock,
+    WithStatistics,
+    named,
+    probe,
+    sgd,
+    step_by_hand,
+)
+from tests.conformance.trainer_bench import Manual, Model, change
 from tests.pytorch.test_hooks import recording
 
-FEATURES = {}
-LIMIT = 0.05  # well under the gradient's norm
-
-
-def feature(function):
-    FEATURES[function.__doc__] = function
-    return function
-
-
-def named(prefix, results):
-    return {f"{prefix} {name}": value for name, value in results.items()}
+FEATURES = feature = Features()
 
 
 # Optimisation
@@ -274,6 +277,61 @@ def unfreezing(bench):
             return self.loss(batch)
 
     return bench.fit(Unfreezing())
+
+
+@feature
+def idle_layer(bench):
+    """A layer that gets no gradient"""
+
+    class Skipping(Model):
+        kind = WithIdleBlock
+
+    return bench.fit(Skipping())
+
+
+@feature
+def outside_the_optimizer(bench):
+    """A parameter that no optimizer holds"""
+
+    class ByHand(Model):
+        def on_before_optimizer_step(self, optimizer):
+            step_by_hand(self.net.blocks[1].parameters())
+
+        def configure_optimizers(self):
+            return sgd(p for name, p in self.named_parameters() if "blocks.1" not in name)
+
+    return bench.fit(ByHand())
+
+
+@feature
+def buffers(bench):
+    """Buffers, saved or not, follow rank 0"""
+
+    class Normalising(Model):
+        kind = WithStatistics
+
+        def validation_step(self, batch):
+            self.seen["evaluated"] = self(probe().to(batch[0])).float().cpu()
+            self.seen["mean"] = self.net.norm.running_mean.to("cpu", copy=True)
+
+    return bench.fit(Normalising(), validate=True)
+
+
+@feature
+def wide_batch(bench):
+    """Mixed precision leaves the batch in float32"""
+
+    class Reading(Model):
+        def training_step(self, batch):
+            self.seen["training"] = batch[2].tolist()
+            return self.loss(batch)
+
+        def validation_step(self, batch):
+            self.seen["validation"] = batch[2].tolist()
+
+    model, loader = Reading(), models.loader([[*batch, torch.tensor(LARGE)] for batch in bench.batches(1)])
+    bench.trainer(max_epochs=1).fit(model, loader, loader)
+    return model.seen
 
 
 # Callbacks
