@@ -103,8 +103,9 @@ def probe():
 
 @torch.no_grad()
 def step_by_hand(parameters):
+    """Take a step of fixed length, to which the loss scale of `16-mixed` makes no difference."""
     for parameter in parameters:
-        parameter -= 3 * parameter.grad
+        parameter -= parameter.grad / parameter.grad.norm() / 5
         parameter.grad = None
 
 

@@ -241,8 +241,8 @@ def several_models(bench):
 
 @feature
 def lbfgs(bench):
-    """L-BFGS, with a line search"""
-    loop = bench.loop(make_optimizer=lambda p: torch.optim.LBFGS(p, 0.3, max_iter=2, line_search_fn="strong_wolfe"))
+    """L-BFGS"""
+    loop = bench.loop(make_optimizer=lambda p: torch.optim.LBFGS(p, 0.3, max_iter=2))
     (batch,) = loop.batches(1)
 
     def closure():

@@ -29,6 +29,7 @@ STRATEGIES = {
     **{f"ZeRO {stage}": f"hpu_deepspeed_stage_{stage}" for stage in (1, 2, 3)},
     "FSDP": "hpu_fsdp",
 }
+FABRICS_REFUSAL = "requires you to call `fabric.backward(loss)`"
 TOLERANCES = {"32-true": 1e-4, "bf16-mixed": 0.05, "16-mixed": 0.02, "fp8": 0.2}  # of the norm of what is compared
 
 
@@ -57,10 +58,9 @@ def run_features(adapter, *setting):
         if re.search(os.environ.get("FEATURES", ""), name):  # to try some alone
             try:
                 outcomes[name] = function(bench)
-            except MisconfigurationException as error:
-                outcomes[name] = str(error)
-            except Exception:
-                outcomes[name] = traceback.format_exc(limit=-6).splitlines()
+            except Exception as error:
+                is_refusal = isinstance(error, MisconfigurationException) or FABRICS_REFUSAL in str(error)
+                outcomes[name] = str(error) if is_refusal else traceback.format_exc(limit=-6).splitlines()
     return outcomes
 
 

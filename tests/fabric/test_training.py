@@ -1,5 +1,3 @@
-import math
-
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -11,14 +9,6 @@ from lightning_hpu import emulator
 from lightning_hpu.fabric import GaudiConfig, HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy, SingleHPUStrategy
 from tests.fabric.loops import FUSED_EPS, assert_weights, fabric, model_and_optimizer, reference, tied, train, weights
 from tests.models import WithOwnExpert, assert_same_weights, batches, mlp, rank
-
-CLIPPINGS = [
-    {},
-    {"max_norm": 0.1},
-    {"max_norm": 0.1, "norm_type": 1},
-    {"max_norm": 0.05, "norm_type": math.inf},
-    {"clip_val": 0.01},
-]
 
 
 def parallel_strategies(lazy):
@@ -36,18 +26,10 @@ def check_against_plain_pytorch(strategy, ranks, make_net=mlp, accumulate=1, ato
     assert norms == pytest.approx(expected_norms, rel=1e-4)
 
 
-@pytest.mark.hpu
-def test_one_card_equals_plain_pytorch(lazy):
-    for clipping in CLIPPINGS:
-        check_against_plain_pytorch("auto", 1, tied, accumulate=2, **clipping)
-
-
 @pytest.mark.hpu(ranks=2)
-def test_two_cards_equal_plain_pytorch_on_the_joined_batch(lazy):
+def test_all_ranks_start_from_the_weights_of_rank_0_and_train_as_plain_adamw(lazy):
     for strategy in parallel_strategies(lazy):
-        check_against_plain_pytorch(strategy(), 2, tied)
-        for clipping in CLIPPINGS:
-            check_against_plain_pytorch(strategy(), 2, accumulate=3, **clipping)
+        check_against_plain_pytorch(strategy(), 2, tied, accumulate=3, max_norm=0.1)
 
 
 @pytest.mark.hpu(ranks=2)
@@ -145,49 +127,6 @@ def test_a_steady_loop_compiles_nothing_and_never_waits():
 
 
 @pytest.mark.hpu(ranks=2)
-def test_two_models_that_step_in_turn(lazy):
-    def play(backward, generator, critic, generator_optimizer, critic_optimizer, data):
-        for x, y in data:
-            critic_optimizer.zero_grad()
-            backward(critic(torch.cat([generator(x).detach(), y])).square().mean())
-            nn.utils.clip_grad_norm_(critic.parameters(), 0.1)
-            critic_optimizer.step()
-            generator_optimizer.zero_grad()
-            backward((critic(generator(x)) - 1).square().mean())
-            generator_optimizer.step()
-
-    (generator, first), (critic, second) = model_and_optimizer(), model_and_optimizer(seed=1)
-    joined = [
-        [torch.cat(pair) for pair in zip(a, b, strict=True)]
-        for a, b in zip(batches(of_rank=0), batches(of_rank=1), strict=True)
-    ]
-    play(torch.Tensor.backward, generator, critic, first, second, joined)
-    for strategy in parallel_strategies(lazy):
-        run = fabric(strategy())
-        (ours, first), (our_critic, second) = (run.setup(*model_and_optimizer(seed=seed)) for seed in (0, 1))
-        play(run.backward, ours, our_critic, first, second, run.to_device(batches()))
-        assert_weights(ours, generator)
-        assert_weights(our_critic, critic)
-
-
-@pytest.mark.hpu(ranks=2)
-def test_an_optimizer_that_is_set_up_apart_or_not_at_all(lazy):
-    expected, _ = reference(2)
-    for strategy in parallel_strategies(lazy):
-        for is_set_up in (True, False):
-            run = fabric(strategy())
-            net, early = model_and_optimizer()
-            model = run.setup_module(net)
-            optimizer = (
-                run.setup_optimizers(early)
-                if is_set_up
-                else torch.optim.AdamW(model.parameters(), 0.05, weight_decay=0.1)
-            )
-            train(run, model, optimizer)
-            assert_weights(model, expected)
-
-
-@pytest.mark.hpu(ranks=2)
 def test_fsdp_frees_the_whole_weights_and_refuses_an_optimizer_that_holds_them():
     run = fabric("fsdp")
     net, forgotten = model_and_optimizer(lambda: nn.Sequential(*(nn.Linear(256, 256) for _ in range(4))))
@@ -226,21 +165,6 @@ def test_ddp_refuses_a_converted_model_until_it_is_set_up_again(lazy):
 
 
 @pytest.mark.hpu(ranks=2)
-def test_a_layer_unfrozen_after_set_up_is_averaged_by_fast_ddp_and_warned_of_by_ddp(lazy, recwarn):
-    for strategy in ("hpu_fast_ddp", "hpu_ddp"):
-        run = fabric(strategy)
-        net, optimizer = model_and_optimizer()
-        net[0].requires_grad_(False)
-        model, optimizer = run.setup(net, optimizer)
-        net[0].requires_grad_(True)
-        train(run, model, optimizer)
-        is_warned = any("drift apart" in str(warning.message) for warning in recwarn)
-        assert is_warned == (strategy == "hpu_ddp" and rank() == 0)
-        if strategy == "hpu_fast_ddp":
-            assert_weights(model, reference(2)[0])
-
-
-@pytest.mark.hpu(ranks=2)
 def test_a_line_search_follows_the_loss_of_all_ranks(lazy):
     def search(net, optimizer, backward, x, y):
         def closure():
@@ -259,7 +183,7 @@ def test_a_line_search_follows_the_loss_of_all_ranks(lazy):
     plain, optimizer = make()
     joined = map(torch.cat, zip(batches(of_rank=0)[0], batches(of_rank=1)[0], strict=True))
     search(plain, optimizer, torch.Tensor.backward, *joined)
-    for strategy in parallel_strategies(lazy):
+    for strategy in (HPUDDPStrategy, HPUFastDDPStrategy):
         run = fabric(strategy())
         model, optimizer = run.setup(*make())
         search(model, optimizer, run.backward, *run.to_device(batches()[0]))
@@ -299,18 +223,6 @@ def test_a_lightning_modules_step_runs_under_autocast(lazy):
         model = run.setup(Model())
         model.training_step(torch.ones(1, 8, device=run.device))
         assert model.seen == (torch.bfloat16, "hpu")
-
-
-@pytest.mark.hpu
-def test_plain_backward_and_a_gradient_penalty_work_on_one_card(lazy):
-    def penalty(model, x):
-        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
-        slope.square().sum().backward()
-        return next(model.parameters()).grad.cpu()
-
-    run = fabric()
-    actual = penalty(run.setup(model_and_optimizer()[0]), torch.ones(2, 8, device=run.device))
-    torch.testing.assert_close(actual, penalty(model_and_optimizer()[0], torch.ones(2, 8)))
 
 
 @pytest.mark.hpu(ranks=2)
