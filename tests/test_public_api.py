@@ -6,15 +6,14 @@ added by hand, on purpose.
 
 import importlib
 import inspect
-import pickle
 import typing
 from pathlib import Path
 
-import pytest
 from lightning.fabric.strategies import STRATEGY_REGISTRY
 from lightning.pytorch.strategies import StrategyRegistry
 
 from lightning_hpu import GaudiConfig
+from lightning_hpu.data import LengthBuckets, StaticBatch, StaticLoader
 from tests.processes import ROOT
 
 LISTED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
@@ -23,21 +22,6 @@ for line in LISTED:
     module, _, name = line.partition("(")[0].rpartition(".")
     PUBLIC.setdefault(module, []).append(name)
 
-# Where release 0.1.0 defined the classes that its configs and pickles can name.
-RELEASED_CLASSES = {
-    "lightning_hpu": """accelerator.HPUAccelerator checkpoint.HPUCheckpointIO config.GaudiConfig loss_scaling.LossScaler
-        precision.HPUPrecisionPlugin profiler.HPUProfiler callbacks.check.GaudiCheck callbacks.memory.MemoryMonitor
-        callbacks.recompilation.RecompilationMonitor callbacks.throughput.ThroughputMeter data.batch.StaticBatch
-        data.buckets.LengthBuckets data.loader.StaticLoader diagnostics.report.Finding diagnostics.report.Report
-        gradients.averager.GradientAverager graphs.cache.GraphCache pytorch.HPUDataModule pytorch.HPUParallelStrategy
-        strategies.cluster.OpenMPIEnvironment strategies.ddp.HPUDDPStrategy strategies.ddp.HPUFastDDPStrategy
-        strategies.deepspeed.HPUDeepSpeedStrategy strategies.fast_ddp.FastDDPStrategy strategies.fsdp.HPUFSDPStrategy
-        strategies.launcher.SupervisingLauncher strategies.sharded_precision.HPUDeepSpeedPrecisionPlugin
-        strategies.sharded_precision.HPUFSDPPrecision strategies.single.SingleHPUStrategy""",
-    "lightning_hpu_recipes.common": """checkpoints.LastCheckpoint cli.RecipeCLI data.TextDataModule errors.RecipeError
-        module.RecipeModule options.RecipeOptions outputs.RunFolder predictions.PredictionWriter presets.Preset
-        report.Report sources.Source""",
-}
 TRAINER_STRATEGIES = """fast_ddp hpu_single hpu_fast_ddp hpu_ddp hpu_parallel hpu_ddp_find_unused_parameters_true
     hpu_ddp_find_unused_parameters_false hpu_fsdp hpu_deepspeed hpu_deepspeed_stage_1 hpu_deepspeed_stage_2
     hpu_deepspeed_stage_2_offload hpu_deepspeed_stage_3 hpu_deepspeed_stage_3_offload
@@ -88,12 +72,8 @@ def test_the_names_of_the_strategies():
     assert {name for name in ours if "deepspeed" not in name} <= set(STRATEGY_REGISTRY)
 
 
-@pytest.mark.parametrize("package", RELEASED_CLASSES)
-def test_released_class_paths_unpickle(package):
-    for path in RELEASED_CLASSES[package].split():
-        module, _, name = f"{package}.{path}".rpartition(".")
-        assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
-
-
-def test_a_config_is_stored_under_its_public_path():
-    assert b"lightning_hpu.config\nGaudiConfig" in pickle.dumps(GaudiConfig(), protocol=0)
+def test_what_a_checkpoint_may_hold_is_pickled_under_the_path_that_it_was_released_with():
+    """A module's hyper-parameters hold such objects, and a pickle names its class by the module that defines it."""
+    paths = [f"{kind.__module__}.{kind.__name__}" for kind in (GaudiConfig, LengthBuckets, StaticBatch, StaticLoader)]
+    released = "config.GaudiConfig data.buckets.LengthBuckets data.batch.StaticBatch data.loader.StaticLoader"
+    assert paths == [f"lightning_hpu.{path}" for path in released.split()]

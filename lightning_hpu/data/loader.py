@@ -140,6 +140,7 @@ class StaticLoader:
         return {"epoch": self._epoch, "batches": self._given - ahead, "seed": self._seed, **self._layout()}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
+        state = {"seed": 0, **state}  # a position of format 1 has none, and its order was cut with 0
         if state["batches"] and (changed := {k: state[k] for k, now in self._layout().items() if state[k] != now}):
             raise ValueError(
                 f"The checkpoint stopped within an epoch that was cut with {changed}, and now it is {self._layout()}:"
@@ -147,7 +148,7 @@ class StaticLoader:
             )
         self._epoch, self._given, self._resume_at = state["epoch"], state["batches"], state["batches"]
         if self._follows_global_seed:
-            self._seed, self._seed_may_differ = state.get("seed", 0), False  # release 0.1.0 stored none, and took 0
+            self._seed, self._seed_may_differ = state["seed"], False
 
     def _layout(self) -> dict[str, int]:
         return {

@@ -15,10 +15,10 @@ from ..common.tensors import IGNORED
 _SHUFFLED_TOGETHER = 10_000
 
 
-def cut_blocks(texts: Iterable[str], tokenizer: Any, size: int, separator: str = "\n") -> Iterator[Sample]:
+def cut_blocks(texts: Iterable[str], tokenizer: Any, size: int) -> Iterator[Sample]:
     """Join the texts and cut them every `size` tokens. The last block is shorter, and nothing is dropped."""
     rest: list[int] = []
-    separated = (separator + text if number else text for number, text in enumerate(texts))
+    separated = ("\n" + text if number else text for number, text in enumerate(texts))
     for tokens in encode(tokenizer, separated, special=False):
         rest += tokens
         if whole := len(rest) - len(rest) % size:

@@ -123,7 +123,7 @@ class BertDataModule(TextDataModule):
         texts = (text for (text,) in records)
         if split == "predict":
             return (self._question(text, notes) for text in texts)
-        return cut_blocks(texts, self.tokenizer, self.max_length - 2, "" if self.data_version == 1 else "\n")
+        return cut_blocks(texts, self.tokenizer, self.max_length - 2)
 
     def _question(self, text: str, notes: Counter[str]) -> Sample:
         mask, (whole,) = self.tokenizer.mask_token_id, tokens.encode(self.tokenizer, [text], limit=self.max_length)

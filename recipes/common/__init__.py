@@ -1,3 +1,3 @@
 """What all recipes share."""
 
-import lightning_hpu  # noqa: F401  it registers the card, and finds the modules that have moved
+import lightning_hpu  # noqa: F401  it registers the card

@@ -3,11 +3,20 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 
 def forget_train_loader(trainer: Trainer) -> None:
     """Lightning then builds it again, and restores its position."""
     trainer.fit_loop._combined_loader = None
+
+
+def local_shard(parameter: Tensor) -> Tensor:
+    """Return what this rank holds of a parameter, under FSDP, ZeRO 3 or neither."""
+    if isinstance(parameter, DTensor):
+        return parameter.to_local()
+    return vars(parameter)["ds_tensor"] if hasattr(parameter, "ds_id") else parameter
 
 
 def is_stateful(model: Any) -> bool:

@@ -14,13 +14,12 @@ from transformers import get_scheduler
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
-from lightning_hpu.utilities import is_logging_step
+from lightning_hpu.utilities import gather_state_dict, is_logging_step
 
-from . import arguments, models, random_state
-from ._internals import forget_train_loader
+from . import arguments, migration, models, random_state
+from ._internals import forget_train_loader, local_shard
 from .errors import RecipeError
 from .ranks import gather
-from .sharding import full_state_dict, local_shard
 
 _SCHEDULES = {"constant": "constant_with_warmup", "linear": "linear", "cosine": "cosine"}
 
@@ -95,7 +94,7 @@ class RecipeModule(LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model in Hugging Face's format. Call it on every rank."""
-        state = full_state_dict(self.trainer, self.model)
+        state = gather_state_dict(self.model)
         if self.trainer.is_global_zero:
             self.model.save_pretrained(folder, state_dict=state)
             if tokenizer := getattr(self.datamodule, "tokenizer", None):
@@ -203,8 +202,7 @@ class RecipeModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self._random_states = checkpoint.get("random_states")
-            if checkpoint.get("data_version", 1) == 1 and hasattr(self.datamodule, "read_as_first_release"):
-                self.datamodule.read_as_first_release()
+            migration.upgrade_checkpoint(checkpoint, self.datamodule)
             for group in (group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]):
                 group["fused"] = self._fuses_in_torch()
             self._set_learning_rate(checkpoint)

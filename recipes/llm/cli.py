@@ -1,8 +1,6 @@
 """What the command line adds for this recipe: tokens per second, and a `predict` that continues."""
 
-import hashlib
 import json
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -10,9 +8,8 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from typing_extensions import override
 
 from ..common.cli import RecipeCLI
-from ..common.cli.predictions import PredictionWriter, job_path
+from ..common.cli.predictions import PredictionWriter
 from ..common.cli.report import Report
-from ..common.errors import RecipeError
 
 _DECODING_SWITCHES: dict[str, Any] = {"lazy": {"use_hpu_graphs": "inference"}, "eager": {"torch_compile": True}}
 
@@ -38,8 +35,6 @@ class LLMCLI(RecipeCLI):
     @override
     def prepare_data(self, stage: str) -> None:
         super().prepare_data(stage)
-        if stage == "predict" and self.datamodule.data_version == 1:
-            _require_same_as_first_release(self.model, self.datamodule, job_path(self.folder.path))
         if stage == "predict" and self.model.lora_rank and not (self.options.ckpt_path or self.model.adapter_config):
             rank_zero_warn("`--model.lora_rank` has no effect without `--ckpt_path`. Or give an adapter as the model.")
         switches = getattr(self.trainer.strategy, "gaudi_config", None)
@@ -79,16 +74,3 @@ class ContinuingWriter(PredictionWriter):
             matches = [row["prediction"].strip() == row["reference"].strip() for row in rows]
         if matches:
             pl_module.summary["exact_match"] = sum(matches) / len(matches)
-
-
-def _require_same_as_first_release(module: Any, data: Any, note: Path) -> None:
-    """That release kept this digest of an interrupted run's job."""
-    settings = [module.model_name_or_path, module.max_new_tokens, module.generation, data.seed]
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for rows in data.samples("predict").select_columns("input_ids").iter(1000):
-        digest.update(json.dumps(rows["input_ids"]).encode())
-    if note.exists() and note.read_text().isalnum() and note.read_text() != digest.hexdigest():
-        raise RecipeError(
-            f"The interrupted run in {note.parent} had other prompts. Resume with its own, or start again with"
-            " `--overwrite`."
-        )

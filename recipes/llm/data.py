@@ -77,8 +77,6 @@ class LLMDataModule(TextDataModule):
     @override
     def columns(self, split: Split) -> Columns:
         plain = {"prompt_column": self.prompt_column} if split == "predict" else {"text_column": self.text_column}
-        if self.data_version == 1:
-            return plain
         if split not in self._layouts:
             pair = {"prompt_column": self.prompt_column, "completion_column": self.completion_column}
             named = [{"messages_column": name} for name in filter(None, [self.messages_column])]
@@ -99,25 +97,20 @@ class LLMDataModule(TextDataModule):
 
     @override
     def given_source(self, split: Split, columns: Columns, options: FileOptions) -> Source | None:
-        if self.data_version > 1:
-            names = tuple(name for option, name in columns.items() if option in _OF_CONVERSATIONS)
-            answers = (self.completion_column,) if split == "predict" else ()
-            options = replace(options, conversations=names, may_be_empty=answers)
-        return super().given_source(split, columns, options)
+        names = tuple(name for option, name in columns.items() if option in _OF_CONVERSATIONS)
+        answers = (self.completion_column,) if split == "predict" else ()
+        return super().given_source(split, columns, replace(options, conversations=names, may_be_empty=answers))
 
     @override
     def example(self, split: Split) -> Iterable[Record]:
         if split == "predict":
-            return [self._as_record(prompt) for prompt in _EXAMPLE_PROMPTS]
+            return [(json.dumps(prompt),) for prompt in _EXAMPLE_PROMPTS]
         return zip(examples.paragraphs())
-
-    def _as_record(self, prompt: str) -> Record:
-        return (prompt if self.data_version == 1 else json.dumps(prompt),)
 
     @override
     def source(self, split: Split) -> Source | None:
         if split == "predict" and (prompt := self.prompt) is not None:
-            return Source("The prompt", prompt, lambda _: [self._as_record(prompt)])
+            return Source("The prompt", prompt, lambda _: [(json.dumps(prompt),)])
         return super().source(split)
 
     @override
@@ -127,8 +120,7 @@ class LLMDataModule(TextDataModule):
             if self.system_prompt is not None:
                 raise RecipeError("`--data.system_prompt` is for conversations, but the data has documents.")
             return pack(self._documents(records, notes), self.max_length)
-        parse = str if self.data_version == 1 else lambda cell: json.loads(cell.strip() or '""')
-        rows = (dict(zip(columns, map(parse, record), strict=True)) for record in records)
+        rows = (dict(zip(columns, map(_parse_cell, record), strict=True)) for record in records)
         encoder = ChatEncoder(self.tokenizer, self.system_prompt, notes)
         if split == "predict":
             return (encoder.prompt(row, self.chat_template, self.max_input_tokens) for row in rows)
@@ -140,7 +132,7 @@ class LLMDataModule(TextDataModule):
             raise RecipeError("The tokenizer has no end token to close documents with.")
         for row in tokens.encode(self.tokenizer, (text for (text,) in records)):
             notes.update({"documents": 1, "tokens": len(row)})
-            row = row if self.data_version == 1 else with_one_start(self.tokenizer, row)
+            row = with_one_start(self.tokenizer, row)
             yield row if row[-1:] == [end] else [*row, end]
 
     @override
@@ -182,6 +174,10 @@ class _PromptLoader:
             rows = [self._samples[position] | {"position": position} for position in positions]
             # As arrays, or Lightning would search every token for tensors to move.
             yield [row | {"input_ids": np.array(row["input_ids"])} for row in rows]
+
+
+def _parse_cell(cell: str) -> Any:
+    return json.loads(cell.strip() or '""')
 
 
 def _collate(rows: list[Sample]) -> dict[str, Any]:

@@ -12,13 +12,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
-from lightning_hpu.utilities import quantize_to_fp8
+from lightning_hpu.utilities import gather_state_dict, quantize_to_fp8
 
 from ..common.data.cache import Sample
 from ..common.errors import RecipeError
 from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
-from ..common.sharding import full_state_dict
 from . import architecture, experts, latency, lora
 from . import tensor_parallel as parallel
 from .decoding import Generator, Request
@@ -175,7 +174,7 @@ class LLMModule(RecipeModule):
         if not self._has_adapters:
             super().export(folder)
             return
-        state = full_state_dict(self.trainer, self.model)
+        state = gather_state_dict(self.model)
         if self.trainer.is_global_zero:
             adapter = Path(folder, "adapter" if self.merge_lora else "")
             lora.save_adapter(self.model, state, adapter)

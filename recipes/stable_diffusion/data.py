@@ -101,7 +101,7 @@ class StableDiffusionDataModule(TextDataModule):
     @override
     def source(self, split: Split) -> Source | None:
         if split == "predict" and self.prompts:
-            records = [(prompt.strip() if self.options.strips else prompt,) for prompt in self.prompts]
+            records = [(prompt,) for prompt in self.prompts]
             return text_sources.Source("the given prompts", records, lambda _: records)
         if split == "predict":
             return super().source(split)
@@ -112,7 +112,7 @@ class StableDiffusionDataModule(TextDataModule):
         has_images = any(paths for name, paths in self._files.items() if name != "predict")
         if split != "train" or has_images:
             return None
-        trainer = self.trainer if self.data_version > 1 else None
+        trainer = self.trainer
         return sources.from_digits(
             self.batch_size * (trainer.world_size * trainer.accumulate_grad_batches if trainer else 1)
         )

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
+from lightning_hpu.utilities import gather_state_dict
 
 from ..common.arguments import plain
 from ..common.errors import RecipeError
 from ..common.module import RecipeModule
-from ..common.sharding import full_state_dict
 from . import digits, pictures, pipelines
 from .data import StableDiffusionDataModule
 from .families import Family, Text
@@ -221,7 +221,7 @@ class StableDiffusionModule(RecipeModule):
     @override
     def export(self, folder: str | Path) -> None:
         """Write the pipeline, or the LoRA weights alone. Call it on every rank."""
-        weights = full_state_dict(self.trainer, self.model)
+        weights = gather_state_dict(self.model)
         if self.trainer.is_global_zero:
             (pipelines.save_lora if self.lora_rank else pipelines.save_pipeline)(self.family, weights, Path(folder))
 

@@ -34,12 +34,10 @@ def test_a_folder_and_a_pattern_give_the_data_below_them():
     assert list_files("corpus/README.md") == [Path("corpus/README.md")]
 
 
-def test_records_keep_their_whitespace_and_stay_apart_unless_the_first_release_began_the_run():
+def test_records_keep_their_whitespace_and_stay_apart():
     Path("code.csv").write_text("id,text\n1,  one\n2,two\n3,three\n")
     data = BertDataModule(train_file="code.csv", tokenizer_name_or_path=ROBERTA, hold_out=0, max_samples=2)
     assert text_of(data) == "  one\ntwo"
-    data.read_as_first_release()
-    assert text_of(data) == "onetwo"
 
 
 @pytest.mark.parametrize("name", [ROBERTA, "google-t5/t5-small", "google-bert/bert-base-uncased"])

@@ -13,10 +13,10 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_hpu.utilities import ends_step, is_logging_step
+from lightning_hpu.utilities import ends_step, find_whole, is_logging_step, replacing
 
+from .. import migration
 from ..errors import RecipeError
-from .files import remove, swap_in
 
 
 class LastCheckpoint(Checkpoint):
@@ -58,20 +58,14 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        partial = self.path.with_suffix(".partial")
-        if trainer.is_global_zero:
-            remove(partial)
-        trainer.strategy.barrier()
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            swap_in(partial, self.path)
-        trainer.strategy.barrier()
+        with replacing(self.path, leads=trainer.is_global_zero, barrier=trainer.strategy.barrier) as partial:
+            trainer.save_checkpoint(partial, weights_only=False)
         self._saved_step = trainer.global_step
 
 
 def latest(path: Path) -> Path | None:
     """The whole checkpoint that `LastCheckpoint` left at `path`, wherever a kill met it."""
-    return next((found for found in (path, path.with_suffix(".previous")) if found.exists()), None)
+    return find_whole(path) or migration.previous_checkpoint(path)
 
 
 def is_last_step(trainer: Trainer) -> bool:

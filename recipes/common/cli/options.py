@@ -12,6 +12,7 @@ from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from typing_extensions import override
 
+from .. import migration
 from ..arguments import check_numbers
 from ..data.formats import NESTING_LIMIT
 from ..errors import RecipeError
@@ -32,9 +33,9 @@ _MODE = "yaml_keeping_text"
 
 
 def _load_value(text: str) -> Any:
-    """To YAML, a text such as `# a` or `~` is nothing."""
+    """Parse a config file or an option's value. A text such as `# a` or `~`, which is nothing to YAML, stays."""
     try:
-        value = jsonargparse.get_loader("yaml")(text)
+        value = jsonargparse.get_loader("yaml")(migration.rename_classes(text))
     except RecursionError:
         sys.exit(f"error: an option's value is nested more than {NESTING_LIMIT} levels deep.")  # past the parser
     return text if value is None and text.strip() != "null" else value

@@ -9,8 +9,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from safetensors import SafetensorError
 from typing_extensions import override
 
+from lightning_hpu.utilities import replacing
+
+from .. import migration
 from ..errors import RecipeError
-from . import claims, files
+from . import checkpoints, claims, files
 
 _PRODUCTS = {"fit": ("model", "checkpoints"), "predict": ("predictions.jsonl", "predictions.partial", "images")}
 
@@ -59,6 +62,8 @@ class RunFolder(Callback):
             self._refuse_earlier_results()  # again: another job may have ended meanwhile
             if not (config := config_path(self.path, self.command)).exists():
                 files.write_text(config, self._config)
+            if self.command == "predict" and self.resume:
+                migration.set_predictions_aside(self.path)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -70,8 +75,8 @@ class RunFolder(Callback):
             with files.replacing(config_path(self.path, self.command)) as partial:
                 partial.write_text(self._config, encoding="utf-8")
                 if self.command == "fit" and not self.resume:  # `--resume` must not find the overwritten run's
-                    files.remove(checkpoint_path(self.path).with_suffix(".previous"))
-                    files.remove(checkpoint_path(self.path))
+                    while found := checkpoints.latest(checkpoint_path(self.path)):
+                        files.remove(found)
         self._is_accepted = True
 
     on_sanity_check_start = on_train_start = on_predict_epoch_start = _accept  # type: ignore[assignment]
@@ -81,16 +86,11 @@ class RunFolder(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
         if hasattr(pl_module, "check_weights"):
             pl_module.check_weights()
-        partial = self.path / "model.partial"
-        if trainer.is_global_zero:
-            files.remove(partial)
         try:
-            pl_module.export(partial)
+            with replacing(self.path / "model", leads=trainer.is_global_zero) as partial:
+                pl_module.export(partial)
         except (OSError, SafetensorError) as error:
-            files.remove(partial)
             raise RecipeError(f"The model cannot be written to {self.path}: {error}. `--resume` tries again.") from None
-        if trainer.is_global_zero:
-            files.swap_in(partial, self.path / "model")
         self._is_exported = True
 
     @override

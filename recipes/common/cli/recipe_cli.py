@@ -151,9 +151,6 @@ class RecipeCLI(RecipeOptions):
         data, folder, path = self.datamodule, self.folder.path, self.options.ckpt_path
         checkpoint = checkpoints.read_checkpoint(path)
         is_text = isinstance(data, TextDataModule)
-        earlier = checkpoint if stage == "fit" else self._continues and resuming.read_job(folder)
-        if is_text and earlier and earlier.get("data_version", 1) == 1:
-            data.read_as_first_release()
         if state := checkpoint.get(type(data).__qualname__):
             data.load_state_dict(state)
         data.setup(stage)

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import yaml
 
+from .. import migration
 from ..errors import RecipeError
 from . import outputs
 from .predictions import job_path
@@ -42,18 +43,14 @@ def _settings(config: str, command: str) -> dict[str, Any]:
 
 
 def require_same_training_data(folder: Path, checkpoint: dict[str, Any], digest: int | None) -> None:
-    if checkpoint.get("data_digest") not in (None, digest):
+    if not migration.is_format_1(checkpoint) and checkpoint.get("data_digest") not in (None, digest):
         _refuse(folder, "had other training data")
 
 
-def read_job(folder: Path) -> dict[str, Any]:
-    """Of an interrupted `predict`. Release 0.1.0 wrote no such file, or one that is not JSON."""
-    text = job_path(folder).read_text() if job_path(folder).exists() else ""
-    return json.loads(text) if text.startswith("{") else {"data_version": 1}
-
-
 def require_same_job(folder: Path, job: dict[str, Any]) -> None:
-    for part, saved in read_job(folder).items():
+    if migration.has_job_of_format_1(folder):
+        return
+    for part, saved in json.loads(job_path(folder).read_text()).items():
         if job[part] != saved:
             _refuse(folder, f"had another {part}")
 

@@ -71,7 +71,7 @@ class TextDataModule(LightningDataModule):
     """
 
     streaming = False
-    data_version = 2
+    data_version = 2  # the format that checkpoints and `predict` jobs record; see `migration`
 
     def __init__(
         self,
@@ -132,12 +132,6 @@ class TextDataModule(LightningDataModule):
         self._samples: dict[Split, Any] = {}
         self._unfinished: list[int] | None = None
 
-    def read_as_first_release(self) -> None:
-        """For a run that release 0.1.0 began, which stripped each cell and read folders and records in its own way."""
-        if self.data_version != 1:
-            self.data_version, self.options = 1, replace(self.options, strips=True)
-            self._samples.clear()
-
     def columns(self, split: Split) -> Columns:
         """The columns of a record, each under the option that renames it."""
         raise NotImplementedError
@@ -183,7 +177,7 @@ class TextDataModule(LightningDataModule):
     def given_source(self, split: Split, columns: Columns, options: FileOptions) -> Source | None:
         """From the user's files or data set."""
         if paths := self._files[split]:
-            return sources.from_files(paths, columns, options, is_flat=self.data_version == 1)
+            return sources.from_files(paths, columns, options)
         if self._hub_names:
             return sources.from_hub(self._hub_names, self.split_name(split), columns, options, self.streaming)
         return None
@@ -233,7 +227,7 @@ class TextDataModule(LightningDataModule):
             return self.encode(_digested(source.read(notes), notes), split, notes)
 
         code = code_key(type(self), TextDataModule)
-        samples, notes = cached_samples([code, self.data_version, split, source.key, self._encoding_key()], make)
+        samples, notes = cached_samples([code, split, source.key, self._encoding_key()], make)
         self.digests[split] = notes.pop(_DIGEST, 0)
         self.announce(source, {"samples": len(samples), **notes})
         return samples

@@ -46,18 +46,15 @@ _ABOUT_THE_DATA = re.compile(
 _UNREADABLE = (OSError, EOFError, ImportError, ValueError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
-def list_files(paths: str | Sequence[str], *, is_flat: bool = False) -> list[Path]:
-    """A folder stands for the data in it and below it, in order of name. A pattern stands for what it matches.
-
-    `is_flat` takes all of a folder's own files and no others, as release 0.1.0 did.
-    """
+def list_files(paths: str | Sequence[str]) -> list[Path]:
+    """A folder stands for the data in it and below it, in order of name. A pattern stands for what it matches."""
     files = []
     for path in (Path(name).expanduser() for name in ([paths] if isinstance(paths, str) else paths)):
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not matches:
             raise RecipeError(f"{path}: there is no such file. For a hub data set, use `--data.dataset_name`.")
-        found = [file for match in matches for file in (_in_folder(match, is_flat) if match.is_dir() else [match])]
-        if found != [path] and not is_flat:
+        found = [file for match in matches for file in (_in_folder(match) if match.is_dir() else [match])]
+        if found != [path]:
             found = [file for file in dict.fromkeys(found) if not _ABOUT_THE_DATA.fullmatch(file.name)]
         if not found:
             raise RecipeError(f"{path}: the folder holds no files of data.")
@@ -65,8 +62,8 @@ def list_files(paths: str | Sequence[str], *, is_flat: bool = False) -> list[Pat
     return files
 
 
-def _in_folder(folder: Path, is_flat: bool) -> list[Path]:
-    names = glob.glob("*" if is_flat else "**", root_dir=folder, recursive=True)  # without hidden files and folders
+def _in_folder(folder: Path) -> list[Path]:
+    names = glob.glob("**", root_dir=folder, recursive=True)  # without hidden files and folders
     return sorted(folder / name for name in names if (folder / name).is_file() and "__MACOSX" not in name)
 
 

@@ -23,8 +23,8 @@ class Source:
     """Counts what it leaves out in its argument."""
 
 
-def from_files(paths: str | Sequence[str], columns: Columns, options: FileOptions, *, is_flat: bool = False) -> Source:
-    files = list_files(paths, is_flat=is_flat)
+def from_files(paths: str | Sequence[str], columns: Columns, options: FileOptions) -> Source:
+    files = list_files(paths)
 
     def read(notes: Counter[str]) -> Iterator[Record]:
         for path in files:

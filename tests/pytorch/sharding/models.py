@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from recipes.common.sharding import full_state_dict
+from lightning_hpu.utilities import gather_state_dict
 from tests.models import Regression, rank, trainer
 
 
@@ -50,6 +50,6 @@ def run(strategy, method, model, *loaders, ckpt_path=None, **options):
 
 
 def assert_weights(runner, expected, atol=1e-5):
-    weights = full_state_dict(runner, runner.lightning_module)
+    weights = gather_state_dict(runner.lightning_module)
     if rank() == 0:
         torch.testing.assert_close(weights, dict(expected.state_dict()), atol=atol, rtol=1e-4, check_dtype=atol < 1e-3)

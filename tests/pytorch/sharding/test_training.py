@@ -5,7 +5,7 @@ from torch import nn
 
 from lightning_hpu import GaudiConfig
 from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy, HPUFSDPStrategy
-from lightning_hpu_recipes.common.sharding import full_state_dict
+from lightning_hpu.utilities import gather_state_dict
 from tests.models import batches, loader, rank, train_in_plain_pytorch
 from tests.pytorch.sharding.models import Block, Model, assert_weights, run, sgd
 
@@ -96,7 +96,7 @@ def test_zero_3_initialises_a_model_of_transformers_as_transformers_does(lazy):
             self.bert = BertForMaskedLM(BertConfig(vocab_size=64, initializer_range=0.5, **sizes))
 
     runner = run(HPUDeepSpeedStrategy(stage=3), "validate", Fresh(), loader())
-    weights = full_state_dict(runner, runner.lightning_module.bert)
+    weights = gather_state_dict(runner.lightning_module.bert)
     if runner.is_global_zero:
         words = weights["bert.embeddings.word_embeddings.weight"]
         assert not words[0].any() and not weights["bert.encoder.layer.0.output.dense.bias"].any()
