@@ -1,7 +1,8 @@
 """Stands in front of every collective of `torch.distributed`, whoever makes it: to count it, or to refuse it."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,8 +25,27 @@ class Call(NamedTuple):
 guards: list[Callable[[Call], None]] = []
 """Once `install` has been called, each is told of every call beforehand, and may raise."""
 
-queued: Counter[tuple[int, ...]] = Counter()
-"""How many calls this rank has queued on its card, by the ranks that must join them."""
+gates: list[Callable[[], None]] = []
+"""Each may hold back a call that other ranks must join, be it a collective or an exchange between the hosts."""
+
+made: Counter[tuple[str, tuple[int, ...]]] = Counter()
+"""How many calls this rank has begun, by their channel and the ranks that must join them.
+
+A channel is a type of device, `"barrier"` or `"exchange"`. Calls pair up in their order within a channel.
+"""
+
+
+@contextmanager
+def joining(channel: str, ranks: tuple[int, ...]) -> Iterator[None]:
+    """Count a call that `ranks` must join, from before it begins, since it may never return."""
+    for gate in gates:
+        gate()
+    made[channel, ranks] += 1
+    try:
+        yield
+    except BaseException:
+        made[channel, ranks] -= 1
+        raise
 
 
 @cache
@@ -51,14 +71,17 @@ def _kernel(op: torch_internals.Operator) -> Callable[..., Any]:
         call = Call(name, ranks, args[0], _device_type(args[:group]))
         for guard in guards:
             guard(call)
-        result = collective(*args)
-        if call.device_type == "hpu" and "barrier" not in name:  # HCCL's barrier is the hosts' alone
-            queued[ranks if peer is None else tuple(sorted((torch.distributed.get_rank(), ranks[args[peer]])))] += 1
-        return result
+        channel = "barrier" if "barrier" in name else str(call.device_type)  # HCCL's barrier is the hosts' alone
+        if channel != "hpu" and name.startswith(("send", "recv")):
+            ranks = ()  # gloo can receive from any rank, so its counts would not match
+        elif peer is not None:
+            ranks = tuple(sorted((torch.distributed.get_rank(), ranks[args[peer]])))
+        with joining(channel, ranks):
+            return collective(*args)
 
     return kernel
 
 
 def _device_type(tensors: Any) -> str | None:
-    """Give that of the first tensor in nested lists."""
+    """Give the type of device of the first tensor in nested lists."""
     return tensors.device.type if isinstance(tensors, Tensor) else next(filter(None, map(_device_type, tensors)), None)

@@ -1,4 +1,4 @@
-"""The ranks that rank 0 starts on its own host. They all end when one has failed or was killed."""
+"""Starts the ranks of this host, and ends them all when one has exited with an error or was killed."""
 
 import atexit
 import os
@@ -21,11 +21,11 @@ _GRACE_SECONDS = 3.0
 
 
 class LocalRanks:
-    """Serves one process, through all its runs."""
+    """Keeps the processes that local rank 0 has started, through all its runs."""
 
     def __init__(self) -> None:
         self._processes: list[Popen[Any]] = []
-        self._has_failed = False  # in the last run
+        self._has_failed_unwatched = False  # in the last run, before the ranks had met
         self._is_ending = False
 
     def start(self, start_processes: Callable[[], list[Popen[Any]]]) -> None:
@@ -46,14 +46,14 @@ class LocalRanks:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around each run, on every rank."""
+        """Tell the supervisor if the enclosed run fails. Every rank enters this for each run."""
         if _SUPERVISOR in os.environ:
             _end_with_parent(int(os.environ.pop(_SUPERVISOR)))
-        self._has_failed = False
+        self._has_failed_unwatched = False
         try:
             yield
         except BaseException as error:
-            self._has_failed = True
+            self._has_failed_unwatched = not supervisor.is_watching()
             supervisor.note_failure(error)
             if self._processes and isinstance(error, RuntimeError) and "gloo" in str(error).lower():
                 # This error only follows from another rank's end. Let the watcher report that one.
@@ -86,7 +86,7 @@ class LocalRanks:
             process.wait()
 
     def _finish(self) -> None:
-        if self._has_failed or hasattr(sys, "last_value"):
+        if self._has_failed_unwatched or hasattr(sys, "last_value"):
             self._kill()
             return
         if dist.is_initialized():
@@ -95,7 +95,7 @@ class LocalRanks:
 
 
 def _end_with_parent(parent: int) -> None:
-    """Covers the one case that rank 0 cannot: being killed itself."""
+    """End this rank when the one that started it has gone, since a killed process can end no other."""
 
     def watch() -> None:
         while os.getppid() == parent:

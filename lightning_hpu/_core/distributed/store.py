@@ -1,20 +1,24 @@
-"""The job's key-value store, through which ranks talk without their cards."""
+"""Lets the ranks talk through the job's key-value store, without their cards."""
 
-import itertools
 import json
 import os
 from collections import Counter
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property
 from typing import Any
 
 import torch.distributed as dist
 
+from lightning_hpu._core.distributed import interception
+
+_PIECE_BYTES = 4 << 20  # the store drops a connection that sends a value of more than 8 MiB
+
 _opened: Counter[str] = Counter()
 
 
 def job_store(topic: str) -> dist.Store:
-    """A connection of its own."""
+    """Open a new connection to the store, with keys that no other topic has."""
     assert dist.group.WORLD is not None
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart
     shared: Any = dist.group.WORLD.get_group_store()
@@ -22,34 +26,53 @@ def job_store(topic: str) -> dist.Store:
 
 
 class Exchange:
-    """An all-gather of small values between the hosts. It waits for no card.
+    """Passes values between the hosts, and waits for no card.
 
     All ranks must make the exchanges of one topic in the same order. By default it waits as long as HCCL would.
     """
 
     def __init__(self, topic: str, timeout: timedelta = timedelta(days=20)) -> None:
-        _opened[topic] += 1
-        self._topic, self._timeout = f"{topic}/{_opened[topic]}", timeout
-        self._rounds = itertools.count()
+        self._topic, self._timeout = topic, timeout
+        self._turn = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Exchange, (self._topic, self._timeout)  # a copy opens its own connection
 
     @cached_property
     def _store(self) -> Any:
-        return job_store(self._topic)
+        _opened[self._topic] += 1  # on first use, so that an exchange which only some ranks have built takes no number
+        return job_store(f"{self._topic}/{_opened[self._topic]}")
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's value, in the order of the ranks."""
+        """Give each rank's value, in the order of the ranks. The values are small, and travel as JSON."""
         if dist.get_world_size() == 1:
             return [value]
-        store, turn = self._store, next(self._rounds)
-        store.append(f"{turn}/values", json.dumps([dist.get_rank(), value]) + "\n")
-        if store.add(f"{turn}/arrived", 1) == dist.get_world_size():
-            for key in ("values", "arrived", "complete", "readers", "read"):  # all ranks have left the last round
-                store.delete_key(f"{turn - 1}/{key}")
-            store.set(f"{turn}/complete", "")
-        store.wait([f"{turn}/complete"], self._timeout)
-        by_rank = dict(map(json.loads, store.get(f"{turn}/values").splitlines()))
-        if store.add(f"{turn}/readers", 1) == dist.get_world_size():
-            store.set(f"{turn}/read", "")
-        if dist.get_rank() == 0:  # it may hold the store, and exit right after this
-            store.wait([f"{turn}/read"], self._timeout)
+        with interception.joining("exchange", tuple(range(dist.get_world_size()))):
+            store, turn = self._store, self._turn
+            self._turn += 1
+            store.append(f"{turn}/values", json.dumps([dist.get_rank(), value]) + "\n")
+            if store.add(f"{turn}/arrived", 1) == dist.get_world_size():
+                for key in ("values", "arrived", "complete", "readers", "read"):  # all ranks have left the last round
+                    store.delete_key(f"{turn - 1}/{key}")
+                store.set(f"{turn}/complete", "")
+            store.wait([f"{turn}/complete"], self._timeout)
+            by_rank = dict(map(json.loads, store.get(f"{turn}/values").splitlines()))
+            if store.add(f"{turn}/readers", 1) == dist.get_world_size():
+                store.set(f"{turn}/read", "")
+            if dist.get_rank() == 0:  # it may hold the store, and exit right after this
+                store.wait([f"{turn}/read"], self._timeout)
         return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def deliver(self, parcels: Mapping[int, bytes]) -> bytes:
+        """Send each parcel to its rank, and give the one for this rank. A rank gets at most one, of any size."""
+        prefix, rank = f"{self._turn}/parcel", dist.get_rank()
+        for taker, parcel in parcels.items():
+            for start in range(0, len(parcel), _PIECE_BYTES):
+                self._store.set(f"{prefix}/{taker}/{start}", parcel[start : start + _PIECE_BYTES])
+        sent = self.gather([[taker, len(parcel)] for taker, parcel in parcels.items()])
+        size = sum(size for of_giver in sent for taker, size in of_giver if taker == rank)
+        pieces = []
+        for start in range(0, size, _PIECE_BYTES):
+            pieces.append(self._store.get(f"{prefix}/{rank}/{start}"))
+            self._store.delete_key(f"{prefix}/{rank}/{start}")
+        return b"".join(pieces)
