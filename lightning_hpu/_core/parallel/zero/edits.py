@@ -14,12 +14,13 @@ from lightning_hpu._core.parallel.zero import _internals
 
 class Edits:
     def __init__(self, engine: Any) -> None:
-        self._optimizer = engine.optimizer
+        self._partitions = _internals.partitions(engine)
         self._parameters = dict(engine.module.named_parameters())
         self._frozen = {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
         self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
         # Stages 1 and 2 have made the parameters views of a flat buffer.
-        self._views = [(p, p.data) for p in self._trained if engine.zero_optimization_stage() in (1, 2)]
+        is_flat = engine.zero_optimization_stage() in (1, 2)
+        self._views = [(p, p.data) for p in _internals.stepped_parameters(engine) if is_flat]
 
     @contextmanager
     def around_step(self) -> Iterator[None]:
@@ -36,8 +37,9 @@ class Edits:
         for parameter, view in self._views:
             if not torch_internals.share_memory(parameter, view):  # after `parameter.data = ...`
                 view.copy_(parameter)
-        for master, weights in _internals.masters_and_weights(self._optimizer):
-            shards.take_changes(master, weights)
+        for partition in self._partitions:
+            if partition.master is not partition.weights:
+                shards.take_changes(partition.master.data, partition.weights.data)
 
     def release(self) -> None:
         """Before the model leaves the card."""

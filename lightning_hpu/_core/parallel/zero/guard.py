@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from lightning_hpu._core.parallel.shards import is_zero_partitioned
 from lightning_hpu._core.parallel.zero._internals import is_called_by_user, is_held_gathered
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -24,7 +25,7 @@ class PartitionGuard(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._names = {id(p): name for name, p in model.named_parameters() if getattr(p, "ds_numel", 0)}
+        self._names = {id(p): name for name, p in model.named_parameters() if is_zero_partitioned(p) and p.ds_numel}
         self._sources = WeakIdKeyDictionary()  # the parameter behind each `parameter.data` and the like
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

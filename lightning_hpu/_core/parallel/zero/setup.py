@@ -50,6 +50,8 @@ def partition(model: nn.Module, config: dict[str, Any], remote_device: str | Non
     if bridge.is_lazy():  # where DeepSpeed's own way to move a parameter, through `.data`, loses it
         parameters.convert_parameters(model, lambda values: values.to(CARD), then=partition_one)
     partition_module(module=model)
+    if missed := [name for name, parameter in model.named_parameters() if not is_zero_partitioned(parameter)]:
+        raise RuntimeError(f"DeepSpeed {deepspeed.__version__} has not marked `{missed[0]}` as partitioned.")
 
 
 def check_optimizers(optimizers: Sequence[Optimizer], schedulers: Sequence[Any], *, is_zero: bool) -> None:
