@@ -6,7 +6,9 @@ from lightning_hpu import _adapters, emulator, pytorch
 from lightning_hpu import fabric as fabric
 from lightning_hpu._core import bridge as _bridge
 from lightning_hpu._core import default_compile as _default_compile
+from lightning_hpu._core import hub_kernels as _hub_kernels
 from lightning_hpu._core import kernels as _kernels
+from lightning_hpu._core import lazy_modules as _lazy_modules
 from lightning_hpu._core.parallel.zero import importing as _deepspeed_import
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.pytorch import HPUAccelerator, HPUCheckpointIO, HPUPrecisionPlugin, HPUProfiler
@@ -51,6 +53,8 @@ def __getattr__(name: str) -> _Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+_hub_kernels.install()
+_bridge.when_loaded(_lazy_modules.install)
 _bridge.when_loaded(_kernels.install)
 _bridge.when_loaded(_default_compile.install)
 _deepspeed_import.contain()

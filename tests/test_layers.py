@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
+import graphlib
 import importlib.util
 
 import lightning_hpu
@@ -11,8 +12,9 @@ from tests.test_public_api import PUBLIC
 LAYERS = [
     {"_core", "data", "config"},
     {"diagnostics"},
-    {"pytorch", "callbacks", "pytorch_lightning", "_adapters"},
-    {"utilities", "fabric", "lightning_fabric"},
+    {"fabric", "lightning_fabric"},
+    {"pytorch", "callbacks", "pytorch_lightning"},
+    {"utilities", "_adapters"},
     {"_check", "_selftest"},
     {"_command"},
     {"_entry"},
@@ -28,7 +30,9 @@ class Source:
         self.path, self.tree = path, ast.parse(path.read_text())
         parts = path.relative_to(ROOT).with_suffix("").parts
         self.top, self.part = parts[:2]
+        parts = ("lightning_hpu_recipes", *parts[1:]) if self.top == "recipes" else parts
         self.package = ".".join(parts[:-1])
+        self.name = ".".join(parts).removesuffix(".__init__")
 
     def imports(self):
         """Each as a full dotted name."""
@@ -63,7 +67,7 @@ def test_imports_go_only_downwards():
         for name in source.imports_of("lightning_hpu") if source.part != "__init__" else ():
             target = [*name.split("."), ""][1]
             if target in ("", "__version__", *lightning_hpu.__all__):  # the package itself stands above the adapters
-                assert level(source.part) > level("fabric"), (source.path, name)
+                assert level(source.part) > level("utilities"), (source.path, name)
             elif target != "emulator":
                 assert level(target) <= level(source.part), (source.path, name)
 
@@ -85,7 +89,7 @@ def test_an_adapter_can_be_imported_for_either_lightning():
             absolute = [
                 node.module for node in ast.walk(source.tree) if isinstance(node, ast.ImportFrom) and not node.level
             ]
-            adapters = tuple(f"lightning_hpu.{name}" for name in ("pytorch", "fabric", "strategies", "callbacks"))
+            adapters = tuple(f"lightning_hpu.{name}" for name in ("pytorch", "fabric", "callbacks"))
             assert not [module for module in absolute if module.startswith(adapters)], source.path
 
 
@@ -137,8 +141,26 @@ def test_private_names_stay_in_the_files_named_for_them():
     assert not found
 
 
-def test_no_strategy_has_more_than_two_bases_of_ours():
-    for package in (lightning_hpu.pytorch.strategies, lightning_hpu.fabric.strategies):
-        for name in set(package.__all__) - {"HPUParallelStrategy"}:  # another name for HPUDDPStrategy
-            bases = getattr(package, name).__mro__[1:]
-            assert len([base for base in bases if base.__module__.startswith("lightning_hpu.")]) <= 2, name
+def test_a_class_line_shows_all_that_it_inherits():
+    borrowed = [
+        (source.path, ast.unparse(line))
+        for source in PLUGIN + RECIPES
+        for node in ast.walk(source.tree)
+        if isinstance(node, ast.ClassDef)
+        for line in node.body
+        if isinstance(line, ast.Assign | ast.AnnAssign) and isinstance(line.value, ast.Attribute)
+        if ast.unparse(line.value.value)[0].isupper()
+    ]
+    assert not borrowed
+
+
+def test_no_imports_form_a_cycle():
+    """Also not those within functions, or by `import_module`. A module may lean on its package being loaded."""
+    modules = {source.name: source for source in SOURCES}
+    graph = {}
+    for name, source in modules.items():
+        targets = {target if target in modules else target.rpartition(".")[0] for target in source.imports()}
+        calls = [node for node in ast.walk(source.tree) if isinstance(node, ast.Call) and node.args]
+        targets |= {getattr(call.args[0], "value", "") for call in calls if "import_module" in ast.unparse(call.func)}
+        graph[name] = (targets & modules.keys()) - {name}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(modules)

@@ -138,7 +138,7 @@ def may_force_tanh_gelu() -> bool:
 
 def mark_step() -> None:
     """In lazy mode, end the graph gathered so far and launch it."""
-    if is_lazy():
+    if is_loaded() and is_lazy():
         _part("core").mark_step()
 
 

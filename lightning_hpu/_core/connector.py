@@ -32,7 +32,7 @@ class Adapter:
     choose_environment: Callable[[Any], Any]  # takes Lightning's choice
     precision_flag: str  # the connector's attribute for `precision=...`
     plugin_flag: str  # the connector's attribute for a precision plugin
-    shared: tuple[type, ...] = ()  # the classes that it takes from another adapter
+    shared: tuple[type, ...] = ()  # the classes that both adapters of one copy take
 
 
 def install(adapter: Adapter) -> None:
@@ -52,22 +52,25 @@ def is_interactive() -> bool:
 
 
 def register(registry: Any, strategy: Any) -> None:
-    """Under its own name, and under those of its `variants`."""
+    """Register a strategy under its own name, and under those of its `variants`."""
     for name, arguments in {strategy.strategy_name: {}, **getattr(strategy, "variants", {})}.items():
         registry.register(name, strategy, description=strategy.__doc__, override=True, **arguments)
 
 
 def refuse_other_adapters(objects: Iterable[Any], package: str, shared: tuple[type, ...] = ()) -> None:
-    """Lightning would refuse them too, or half accept them, without saying what to import."""
+    """Refuse objects that were made for another adapter. Lightning would too, without saying what to import."""
     for given in objects:
-        for kind in type(given).__mro__:
-            home = ".".join(kind.__module__.split(".")[:2])
-            if home in _ADAPTERS and home != package and not isinstance(given, shared):
-                module = f"{package}.callbacks" if ".callbacks." in kind.__module__ else package
-                raise MisconfigurationException(
-                    f"This {kind.__name__} comes from `{home}`, which serves another Trainer or Fabric than the one"
-                    f" in use. Import it, or its counterpart, from `{module}`."
-                )
+        kind = next((kind for kind in type(given).__mro__ if _home(kind) in _ADAPTERS), None)
+        if kind is not None and _home(kind) != package and not isinstance(given, shared):
+            module = f"{package}.callbacks" if ".callbacks." in kind.__module__ else package
+            raise MisconfigurationException(
+                f"This {kind.__name__} comes from `{_home(kind)}`, which serves another Trainer or Fabric than the one"
+                f" in use. Import it, or its counterpart, from `{module}`."
+            )
+
+
+def _home(kind: type) -> str:
+    return ".".join(kind.__module__.split(".")[:2])
 
 
 def _wrap(adapter: Adapter, wrapper: Callable[..., Any]) -> None:
@@ -173,7 +176,7 @@ def _world_size(connector: Any) -> int:
 
 
 def _class_of(adapter: Adapter, strategy: Any) -> type | None:
-    """None for `"auto"`, and for a name that stands for a function."""
+    """Return the strategy's class, or None for `"auto"` and for a name that stands for a function."""
     if not isinstance(strategy, str):
         return type(strategy)
     registered = adapter.registry[strategy]["strategy"] if strategy in adapter.registry else None
@@ -192,7 +195,7 @@ def _require_hpu_strategy(adapter: Adapter, strategy: Any) -> None:
 
 
 def _is_variant(name: str) -> bool:
-    """These would crowd a message, and the one for NVMe is registered only to say why it is refused."""
+    """Say whether a name would only crowd a message. The one for NVMe is registered to say why it is refused."""
     return any(part in name for part in ("_nvme", "_find_unused", "_fork"))
 
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,14 @@ def after_import(name: str, action: Callable[[], Any]) -> None:
 def around_import(name: str, context: Callable[[], AbstractContextManager[Any]]) -> None:
     """Have the module's code run within `context()`, if anyone imports it from now on."""
     _installed_finder().contexts[name] = context
+
+
+def load_as(name: str, package: Path) -> None:
+    """Replace the module `name`, which is being imported, with a new instance of the package in that folder."""
+    spec = importlib.util.spec_from_file_location(name, package / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
 
 
 def _installed_finder() -> "_Finder":

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from lightning_hpu._core import bridge, cards
+from lightning_hpu._core.patching import replace
 
 _KEY = "torch.hpu"
 
@@ -36,3 +37,11 @@ def _finish_pending_draws() -> None:
     """Wait for the bridge's own threads, in which an operator may draw its seed after the call has returned."""
     if cards.is_held():
         bridge.hpu().synchronize()
+
+
+def install(lightning: Any) -> None:
+    """Have this package of Lightning save and restore the card's random state wherever it does CUDA's."""
+    # Each of these modules has imported the two functions by name.
+    for user in (lightning.utilities.seed, lightning.strategies.launchers.multiprocessing):
+        replace(user, "_collect_rng_states", collect)
+        replace(user, "_set_rng_states", restore)

@@ -31,7 +31,7 @@ from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
-from lightning_hpu._core.layers import fp8, rms_norm
+from lightning_hpu._core.layers import fp8, linear, rms_norm
 from lightning_hpu._core.update import clipping as compiled_clipping
 from lightning_hpu._core.update import step as compiled_step
 
@@ -53,7 +53,9 @@ class Runtime:
         self._attached = ExitStack()
         self._batch_guard = BatchGuard()
         self.counters = Counters()
-        self._fp8_except: Sequence[str] | None = None
+        self.precision = "32-true"
+        self._keep_wide: Sequence[str] = ()
+        self._is_keep_wide_checked = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {"config": self.config, "modules": self.modules}
@@ -68,21 +70,27 @@ class Runtime:
         self.config = config.resolve(gaudi_config)
         config.export_autocast_lists(self.config, os.environ, too_late=bridge.is_loaded())
 
-    def check(self, strategy: str, refused: Mapping[str, str]) -> None:
-        """`refused` has the reason for each switch that does not combine with the strategy."""
+    def check(self, parallelism: str, refused: Mapping[str, str]) -> None:
+        """Refuse the switches that are on although `refused` has a reason against them, or the bridge has."""
         conflicts = [name for name in refused if getattr(self.config, name)]
         if conflicts:
             reasons = " ".join(f"`{name}`: {refused[name]}." for name in conflicts)
             raise MisconfigurationException(
-                f"{strategy} cannot apply all of the Gaudi config. {reasons}"
+                f"Under {parallelism}, not all of the Gaudi config applies. {reasons}"
                 f" Turn {' and '.join(f'`{name}`' for name in conflicts)} off."
             )
         config.check_against_bridge(self.config)
 
     def use_precision(self, precision: str, keep_wide: Sequence[str]) -> None:
-        self._fp8_except = keep_wide if precision == "fp8" else None
+        self.precision, self._keep_wide = precision, keep_wide
         if self.config.use_torch_autocast and precision == "32-true":
             rank_zero_warn('The Gaudi config expects autocast, but this run is float32. Pass `precision="bf16-mixed"`.')
+
+    def check_keep_wide(self) -> None:
+        """Refuse, once there are models, a name in `keep_wide` that matches no layer of any of them."""
+        if self._keep_wide and self._models and not self._is_keep_wide_checked:
+            linear.require_matches(self._models, self._keep_wide)
+            self._is_keep_wide_checked = True
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         if self.config.use_fused_adam:
@@ -118,7 +126,7 @@ class Runtime:
             model.to(cards.CARD)
 
     def move_to_host(self, model: nn.Module) -> None:
-        """Only where `model.cpu()` will not do: in lazy mode that unties the weights."""
+        """Move a model in lazy mode, where `model.cpu()` would untie its weights."""
         if bridge.is_lazy() and not all(parameter.is_cpu for parameter in model.parameters()):
             parameters.move(model, torch.device("cpu"))
 
@@ -162,8 +170,8 @@ class Runtime:
                 self._attached.enter_context(hook)
 
     def convert_layers(self, model: nn.Module) -> None:
-        if self._fp8_except is not None:
-            self._attached.enter_context(fp8.converted(model, self._fp8_except))
+        if self.precision == "fp8":
+            self._attached.enter_context(fp8.converted(model, self._keep_wide))
         if self.config.use_fused_rms_norm:
             self._attached.enter_context(rms_norm.converted(model))
 

@@ -244,10 +244,6 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-def is_saved_buffer(module: nn.Module, name: str) -> bool:
-    return name not in module._non_persistent_buffers_set
-
-
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for kind in MODULE_HOOKS for hook in getattr(module, kind).values()]
 
@@ -298,8 +294,23 @@ def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int) -> None:
 
 
 def retire_ddp(wrapper: Any) -> None:
-    """It then averages no more gradients."""
+    """Stop a DDP wrapper from averaging gradients."""
     wrapper._remove_autograd_hooks()
+
+
+def require_finished_reduction(wrapper: Any) -> None:
+    """Raise a RuntimeError if DDP still waits for gradients of the last backward pass."""
+    wrapper._check_reducer_finalized()
+
+
+def current_backward_pass() -> int:
+    """Return a number that is another for each backward pass."""
+    return torch._C._current_graph_task_id()
+
+
+def after_this_backward_pass(action: Callable[[], None]) -> None:
+    """Have autograd call `action` when the running backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
 def names_ignored_by_ddp(module: nn.Module) -> set[str]:

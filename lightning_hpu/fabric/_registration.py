@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hpu._core import bridge, connector
+from lightning_hpu._core import bridge, checkpoints, connector, random_state
 from lightning_hpu._core.patching import replace
 
 from . import _internals, _loaders, strategies
@@ -15,12 +15,12 @@ from ._lightning import (
     STRATEGY_REGISTRY,
     Connector,
     Fabric,
-    HPUAccelerator,
-    HPUCheckpointIO,
-    OpenMPIEnvironment,
-    choose_environment,
+    fabric,
+    torch_io,
 )
+from .accelerator import HPUAccelerator
 from .plugins import HPUPrecision
+from .plugins.environments import choose_environment
 from .strategies.card_hooks import CardHooks
 
 
@@ -39,10 +39,12 @@ def register() -> None:
         choose_environment=choose_environment,
         precision_flag="_precision_input",
         plugin_flag="_precision_instance",
-        shared=(HPUAccelerator, HPUCheckpointIO, OpenMPIEnvironment),
+        shared=(HPUAccelerator,),
     )
     connector.install(adapter)
     _loaders.install()
+    replace(torch_io, "pl_load", checkpoints.load_as_in_eager_mode)
+    random_state.install(fabric)
     replace(Fabric, "log_dict", _check_counters_and_log)
     bridge.when_loaded(_internals.repair_attribute_lookup)
 

@@ -1,4 +1,4 @@
-"""All that the adapter imports from Lightning.
+"""All that the adapter imports from Lightning, and from Fabric's adapter.
 
 The adapter is imported twice: as `lightning_hpu.pytorch` for `lightning`, and as `lightning_hpu.pytorch_lightning` for
 `pytorch_lightning`, which is a separate copy. So its own imports are relative, and only this file chooses.
@@ -15,9 +15,17 @@ PACKAGE = str(__package__)
 if TYPE_CHECKING or PACKAGE == "lightning_hpu.pytorch":
     import lightning.fabric as fabric
     import lightning.pytorch as pl
+
+    from lightning_hpu.fabric import accelerator
+    from lightning_hpu.fabric.plugins import environments, io_plugin
+    from lightning_hpu.fabric.strategies import card, launcher
 else:
     import lightning_fabric as fabric
     import pytorch_lightning as pl
+
+    from lightning_hpu.lightning_fabric import accelerator
+    from lightning_hpu.lightning_fabric.plugins import environments, io_plugin
+    from lightning_hpu.lightning_fabric.strategies import card, launcher
 
 
 def _module(package: ModuleType, path: str) -> Any:
@@ -36,18 +44,15 @@ DeepSpeedPrecision = pl.plugins.DeepSpeedPrecision
 DeepSpeedStrategy = pl.strategies.DeepSpeedStrategy
 HalfPrecision = pl.plugins.HalfPrecision
 LightningDataModule = pl.LightningDataModule
-LightningEnvironment = fabric.plugins.environments.LightningEnvironment
 LightningModule = pl.LightningModule
 MixedPrecision = pl.plugins.MixedPrecision
 Precision = pl.plugins.Precision
 PyTorchProfiler = pl.profilers.PyTorchProfiler
 SIGTERMException = pl.utilities.exceptions.SIGTERMException
-SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
 SingleDeviceStrategy = pl.strategies.SingleDeviceStrategy
 StochasticWeightAveraging = pl.callbacks.StochasticWeightAveraging
 Strategy = pl.strategies.Strategy
 StrategyRegistry = pl.strategies.StrategyRegistry
-TorchCheckpointIO = pl.plugins.TorchCheckpointIO
 Trainer = pl.Trainer
 WarningCache = pl.utilities.rank_zero.WarningCache
 WeightAveraging = getattr(pl.callbacks, "WeightAveraging", type("Absent", (), {}))  # new in Lightning 2.6
@@ -58,7 +63,6 @@ is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
 sized_len = fabric.utilities.data.sized_len
-torch_io = _module(fabric, "plugins.io.torch_io")
 
 # Lightning's private names
 
@@ -72,11 +76,22 @@ MultiProcessingLauncher = pl.strategies.launchers._MultiProcessingLauncher
 ResultMetric = _module(pl, "trainer.connectors.logger_connector.result")._ResultMetric
 Sync = _module(pl, "trainer.connectors.logger_connector.result")._Sync
 SubprocessScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
-WrappingCheckpointIO = _module(pl, "plugins.io.wrapper")._WrappingCheckpointIO
 
 format_precision_config = fabric.strategies.deepspeed._format_precision_config
-init_dist_connection = fabric.utilities.distributed._init_dist_connection
 register_ddp_comm_hook = _module(pl, "overrides.distributed")._register_ddp_comm_hook
-set_num_threads_if_needed = fabric.utilities.distributed._set_num_threads_if_needed
 update_properties = fabric.utilities.device_dtype_mixin._update_properties
 validate_deepspeed_folder = fabric.strategies.deepspeed._validate_checkpoint_directory
+
+# What the Trainer's adapter takes from Fabric's
+
+FabricHPUAccelerator = accelerator.HPUAccelerator
+FabricSupervisingLauncher = launcher.SupervisingLauncher
+HPUCheckpointIO = io_plugin.HPUCheckpointIO
+OnCard = card.OnCard
+OpenMPIEnvironment = environments.OpenMPIEnvironment
+
+choose_environment = environments.choose_environment
+choose_launcher = launcher.choose_launcher
+join_process_group = launcher.join_process_group
+leaving_the_cards_to_children = launcher.leaving_the_cards_to_children
+load_mapped = io_plugin.load_mapped

@@ -1,13 +1,20 @@
 """Makes `"hpu"` and the strategies' names known to the Trainer."""
 
-from lightning_hpu._core import bridge, connector, hub_kernels, lazy_modules
+from lightning_hpu._core import connector
 
 from . import strategies
 from ._internals import patches
-from ._lightning import PACKAGE, AcceleratorConnector, AcceleratorRegistry, StrategyRegistry
+from ._lightning import (
+    PACKAGE,
+    AcceleratorConnector,
+    AcceleratorRegistry,
+    HPUCheckpointIO,
+    OpenMPIEnvironment,
+    StrategyRegistry,
+    choose_environment,
+)
 from .accelerator import HPUAccelerator
 from .plugins import HPUPrecisionPlugin
-from .plugins.environments import choose_environment
 from .strategies.card_hooks import CardHooks
 
 
@@ -26,8 +33,7 @@ def register() -> None:
         choose_environment=choose_environment,
         precision_flag="_precision_flag",
         plugin_flag="_precision_plugin_flag",
+        shared=(HPUCheckpointIO, OpenMPIEnvironment),
     )
     connector.install(adapter)
     patches.install()
-    hub_kernels.install()
-    bridge.when_loaded(lazy_modules.install)

@@ -1,7 +1,7 @@
 """Which linear layers of a model can multiply in FP8, and why the others stay wide."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -35,8 +35,8 @@ def choose(model: nn.Module, keep_wide: Sequence[str] = ()) -> dict[str, nn.Modu
     return chosen
 
 
-def require_matches(model: nn.Module, keep_wide: Sequence[str]) -> None:
-    names = [name for name, _ in model.named_modules()]
+def require_matches(models: Iterable[nn.Module], keep_wide: Sequence[str]) -> None:
+    names = [name for model in models for name, _ in model.named_modules()]
     for pattern in keep_wide:
         if not any(_matches(name, pattern) for name in names):
             raise MisconfigurationException(

@@ -11,6 +11,7 @@ from typing_extensions import override
 from lightning_hpu._core import bridge
 from lightning_hpu._core import precision as formats
 from lightning_hpu._core.loss_scaling import LossScaler
+from lightning_hpu._core.runtime import Runtime
 
 from .._lightning import HalfPrecision, MisconfigurationException, Precision
 
@@ -31,9 +32,14 @@ class HPUPrecision(Precision):
         self.scaler = LossScaler() if name == "16-mixed" else None
         self._storage = HalfPrecision("bf16-true") if name == "bf16-true" else Precision()
         self._outputs = Precision() if name == "32-true" else HalfPrecision()
+        self._runtime: Runtime | None = None
         if self.scaler is not None:
             # Not as a method of the class, for which Fabric would forbid `loss.backward()` in every precision.
             self.backward = self._scaled_backward  # type: ignore[method-assign]
+
+    def bind(self, runtime: Runtime) -> None:
+        """Have the first forward pass check `keep_wide` against all the models that have been set up by then."""
+        self._runtime = runtime
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -54,6 +60,8 @@ class HPUPrecision(Precision):
 
     @override
     def forward_context(self) -> AbstractContextManager[Any]:
+        if self._runtime is not None:
+            self._runtime.check_keep_wide()
         if self.precision not in _AUTOCAST_TYPES:
             return self._storage.forward_context()
         # A cached cast would outlive an optimizer step within `fabric.autocast()`, and has no place in a graph.

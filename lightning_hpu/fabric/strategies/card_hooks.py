@@ -1,7 +1,6 @@
-"""Forwards the hooks of a step to the strategy's `Runtime`."""
+"""Forwards Fabric's hooks to the strategy's parallelism and `Runtime`."""
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -9,84 +8,59 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_hpu._core import cards, checkpoints, clipping, optim, parameters
-from lightning_hpu._core.precision import without_autocast
-from lightning_hpu._core.runtime import Runtime
-from lightning_hpu.config import GaudiConfig
+from lightning_hpu._core import checkpoints, clipping, optim, parameters
+from lightning_hpu._core.parallel.wrapper import unwrap
 
-from .._lightning import Strategy, TrainerCardHooks, move_data_to_device
+from .._lightning import Strategy, move_data_to_device
 from ..plugins import HPUPrecision
-from .wrappers import unwrap
+from .card import OnCard
 
 
-class CardHooks(Strategy):
-    """It goes before one of Fabric's strategies in the list of bases."""
+class CardHooks(OnCard, Strategy):
+    """Goes before one of Fabric's strategies in the list of bases."""
 
     precision_class: Any = HPUPrecision
-
-    # These are the same as under the Trainer.
-    gaudi_config = TrainerCardHooks.gaudi_config
-    refused_switches = TrainerCardHooks.refused_switches
-    shards_weights = TrainerCardHooks.shards_weights
-    checkpoint_io = TrainerCardHooks.checkpoint_io
-    check_switches = TrainerCardHooks.check_switches
-    use_modules = TrainerCardHooks.use_modules
-    take_card = TrainerCardHooks.take_card
-    speed_up = TrainerCardHooks.speed_up
-
-    def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
-        self.runtime = Runtime(gaudi_config)
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._is_announced = False
-        super().__init__(*args, **kwargs)
+    _is_announced = False
 
     # Set-up
-
-    @property
-    @override
-    def root_device(self) -> torch.device:
-        return cards.with_index(super().root_device)  # type: ignore[safe-super]
 
     @override
     def setup_environment(self) -> None:
         self.take_card()
         super().setup_environment()
-        self.announce()
+        self._announce_once()
 
-    def announce(self) -> None:
+    def _announce_once(self) -> None:
         if not self._is_announced:
             self._is_announced = True
-            name = getattr(self, "strategy_name", type(self).__name__)
-            self.runtime.announce(name, getattr(self, "world_size", 1), self.precision.precision)
+            self.announce(self.precision.precision)
 
     @override
     def module_to_device(self, module: nn.Module) -> None:
-        self.runtime.move_to_card(module)
+        self.parallelism.move_to_card(module)
 
     @override
     def setup_module(self, module: nn.Module) -> Any:
         self.check_switches()  # again: they may have changed since Fabric was built
-        self.announce()  # one card needs no `launch()`
+        self._announce_once()  # one card needs no `launch()`
         self.runtime.use_precision(self.precision.precision, getattr(self.precision, "keep_wide", ()))
-        wrapped = self.wrap(module)
+        if isinstance(self.precision, HPUPrecision):
+            self.precision.bind(self.runtime)
+        wrapper = self.parallelism.wrap(module)
         self.runtime.apply(module)
-        return wrapped
-
-    def wrap(self, module: nn.Module) -> nn.Module:
-        return super().setup_module(module)
+        return wrapper
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
         optimizer.register_load_state_dict_pre_hook(self.adapt_optimizer_state)
         parameters.update_optimizer(optimizer)
-        self.runtime.apply(optimizers=[optimizer])
-        self._optimizers.add(optimizer)
+        self.parallelism.set_up_optimizer(optimizer)
         return optimizer
 
     @override
     def teardown(self) -> None:
-        """Fabric never calls this. A script may, to let go of the models and optimizers that it has set up."""
-        self.runtime.undo()
+        """Let go of the models and optimizers that were set up. Fabric never calls this, but a script may."""
+        self.parallelism.release()
         super().teardown()
 
     # Steps
@@ -101,10 +75,8 @@ class CardHooks(Strategy):
     # Fabric forbids `loss.backward()` and `torch.autograd.grad` if it sees an override, and this one can be skipped.
     @functools.wraps(Strategy.backward)
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
-        self.runtime.before_backward()
-        with without_autocast():
-            super().backward(tensor, module, *args, **kwargs)
-        self.runtime.mark_step()
+        stock = super().backward
+        self.parallelism.backward(tensor, lambda loss: stock(loss, module, *args, **kwargs), averages_at_once=True)
 
     @override
     def clip_gradients_norm(
@@ -115,21 +87,27 @@ class CardHooks(Strategy):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        self.precision.unscale_gradients(optimizer)
-        norm = self.runtime.clip_by_norm(optimizer, self.precision.main_params(optimizer), max_norm, float(norm_type))
+        norm = self.parallelism.clip_by_norm(optimizer, self._to_clip(optimizer), max_norm, float(norm_type))
         return clipping.require_finite(norm) if error_if_nonfinite else norm
 
     @override
     def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
-        self.runtime.check_clipping(by_l2_norm=False)
+        self.parallelism.clip_by_value(optimizer, self._to_clip(optimizer), clip_val)
+
+    def _to_clip(self, optimizer: Optimizer) -> Any:
+        """Return the optimizer's parameters, with their gradients averaged and unscaled."""
+        self.parallelism.average(optimizer)
         self.precision.unscale_gradients(optimizer)
-        self.runtime.clip_by_value(optimizer, self.precision.main_params(optimizer), clip_val)
+        return self.precision.main_params(optimizer)
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        self.runtime.check_optimizers(list(self._optimizers))  # only now are they all known
-        output = super().optimizer_step(optimizer, **kwargs)
-        self.runtime.mark_step()
+        stock, given = super().optimizer_step, kwargs.pop("closure", None)
+        self.runtime.check_optimizers(self.parallelism.optimizers)  # only now are they all known
+        output = self.parallelism.step(
+            optimizer, given, lambda closure: stock(optimizer, **kwargs, **({"closure": closure} if closure else {}))
+        )
+        self.parallelism.between_steps()
         return output
 
     # Checkpoints
@@ -146,4 +124,5 @@ class CardHooks(Strategy):
 
     @staticmethod
     def adapt_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """Return a saved state in the form in which this optimizer takes it."""
         return optim.convert_step_counts(saved, optimizer)

@@ -1,11 +1,11 @@
+"""PyTorch's DDP under Fabric."""
+
 from typing import Any
 
-from torch import nn
-from typing_extensions import override
+from lightning_hpu._core.parallel.ddp import DDP, VARIANTS
+from lightning_hpu.config import GaudiConfig
 
-from lightning_hpu._core.distributed import ddp_guard
-
-from .._lightning import DDPStrategy, TrainerDDPStrategy
+from .._lightning import DDPStrategy
 from .card_hooks import CardHooks
 from .rank_hooks import RankHooks
 
@@ -14,19 +14,8 @@ class HPUDDPStrategy(CardHooks, RankHooks, DDPStrategy):
     """PyTorch's DistributedDataParallel on Gaudi. It takes `gaudi_config` and the arguments of `DDPStrategy`."""
 
     strategy_name = "hpu_ddp"
-    variants = TrainerDDPStrategy.variants
+    variants = VARIANTS
 
-    @override
-    def _determine_ddp_device_ids(self) -> None:
-        """Given ids, Fabric opens a CUDA stream."""
-
-    @override
-    def wrap(self, module: nn.Module) -> nn.Module:
-        wrapper = super().wrap(module)
-        ddp_guard.watch(wrapper)
-        return wrapper
-
-    @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        ddp_guard.check([optimizer], averages_unfrozen=False)
-        return super().optimizer_step(optimizer, **kwargs)
+    def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
+        self.parallelism = DDP(self.runtime, self._ddp_kwargs)

@@ -1,7 +1,6 @@
 """PyTorch's FSDP2 on Gaudi."""
 
 import os
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,15 +12,14 @@ from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_hpu._core import parameters
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.clipping import require_finite
 from lightning_hpu._core.parallel import folders as checkpoints
 from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
-from lightning_hpu._core.parallel.fsdp import clipping
 from lightning_hpu._core.parallel.fsdp import sharder as fsdp
 from lightning_hpu._core.parallel.fsdp.checkpoint import Part
+from lightning_hpu._core.parallel.fsdp.parallelism import FSDP
 from lightning_hpu._core.parallel.fsdp.units import Policy
+from lightning_hpu._core.parallel.wrapper import unwrap
 from lightning_hpu._core.torch_internals import tree_leaves
 from lightning_hpu.config import GaudiConfig
 
@@ -33,13 +31,12 @@ from .._lightning import (
     Precision,
     Stateful,
     default_pg_timeout,
-    load_mapped,
     validate_keys,
 )
 from ..plugins import HPUFSDPPrecision
+from ..plugins.io_plugin import load_mapped
 from .card_hooks import CardHooks
 from .rank_hooks import RankHooks
-from .wrappers import SyncControl, Wrapper, unwrap
 
 
 class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
@@ -50,8 +47,6 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
 
     strategy_name = "hpu_fsdp"
     precision_class = HPUFSDPPrecision
-    refused_switches = fsdp.REFUSED_SWITCHES
-    shards_weights = True
 
     def __init__(
         self,
@@ -86,66 +81,13 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
             timeout,
             gaudi_config=gaudi_config,
         )
-        self._backward_sync_control = SyncControl()
-        self._models: weakref.WeakSet[_ShardedModel] = weakref.WeakSet()
-
-    def check_switches(self) -> None:
-        fsdp.require_eager_mode(alternative="hpu_fast_ddp")
-        super().check_switches()
-
-    # Set-up
-
-    @override
-    def setup_environment(self) -> None:
-        super().setup_environment()
-        self._sharder.connect(self.num_nodes, self.num_processes)
+        self.parallelism = FSDP(self.runtime, self._sharder)
 
     @contextmanager
     @override
     def module_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         with fsdp.init_context(empty_init), self.precision.module_init_context():
             yield
-
-    @override
-    def module_to_device(self, module: nn.Module) -> None:
-        """Weights reach the card unit by unit, as they are sharded."""
-        if next(module.parameters(), None) is None:
-            super().module_to_device(module)
-
-    @override
-    def wrap(self, module: nn.Module) -> nn.Module:
-        with parameters.replacing(module):
-            model = _ShardedModel(self._sharder.shard(module, self.precision.precision))
-        parameters.refuse_steps_on_replaced()
-        fsdp.move_metrics(module)
-        self._models.add(model)
-        return model
-
-    @override
-    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        fsdp.check_optimizer(optimizer)
-        return super().setup_optimizer(optimizer)
-
-    # Steps
-
-    @override
-    def clip_gradients_norm(
-        self,
-        module: nn.Module,
-        optimizer: Optimizer,
-        max_norm: float,
-        norm_type: float = 2.0,
-        error_if_nonfinite: bool = True,
-    ) -> Tensor:
-        norm = clipping.clip_by_norm(self.precision.main_params(optimizer), max_norm, float(norm_type))
-        return require_finite(norm) if error_if_nonfinite else norm
-
-    @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        output = super().optimizer_step(optimizer, **kwargs)
-        for model in self._models:
-            model.root.reshard()  # or weights that were gathered before the step would serve the next pass
-        return output
 
     # Checkpoints
 
@@ -212,22 +154,3 @@ def _parts(checkpoint: dict[str, Any], state: dict[str, Any]) -> Iterator[Part]:
 
 def _lacks_values(value: Any) -> bool:
     return any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(value))
-
-
-class _ShardedModel(Wrapper):
-    def __init__(self, root: Any) -> None:
-        super().__init__()
-        self.module = root.module
-        self.root: Any
-        vars(self)["root"] = root  # not as a second child, so that parameters keep the names that DDP gives them
-
-    @override
-    def set_sync(self, syncs: bool) -> None:
-        super().set_sync(syncs)
-        self.root.set_requires_gradient_sync(syncs)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.root(lambda: self.module(*args, **kwargs))
-        if not torch.is_grad_enabled():
-            self.root.reshard()  # no backward pass will
-        return output

@@ -1,3 +1,5 @@
+"""lightning-habana's name for DDP."""
+
 from .ddp import HPUDDPStrategy
 
 

@@ -1,57 +1,48 @@
-"""Forwards the hooks of processes to the core: supervised ranks, HCCL, and exact reductions."""
+"""Forwards Fabric's hooks of processes to the core: supervised ranks, HCCL, and exact reductions."""
 
-from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch import Tensor
 from typing_extensions import override
 
-from lightning_hpu._core.distributed import collectives, replicas
+from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.parallel.base import Parallelism
 
-from .._lightning import (
-    DDPStrategy,
-    MultiProcessingLauncher,
-    SupervisingLauncher,
-    TrainerRankHooks,
-    choose_launcher,
-    join_process_group,
-    leaving_the_cards_to_children,
-)
+from .._lightning import BackwardSyncControl, DDPStrategy
+from .launcher import SpawningLauncher, SupervisingLauncher, choose_launcher, join_process_group
 
 
 class RankHooks(DDPStrategy):
-    """It goes between `CardHooks` and Fabric's strategy in the list of bases."""
+    """Goes between `CardHooks` and Fabric's strategy in the list of bases."""
 
-    # These are the same as under the Trainer.
-    barrier = TrainerRankHooks.barrier
-    all_reduce = TrainerRankHooks.reduce
+    parallelism: Parallelism
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._backward_sync_control = _SyncControl()
 
     @override
     def _configure_launcher(self) -> None:
-        self._launcher = choose_launcher(self, self._start_method, _Launcher, _SpawningLauncher)
+        self._launcher = choose_launcher(self, self._start_method, SupervisingLauncher, SpawningLauncher)
 
     @override
     def _setup_distributed(self) -> None:
         self._set_world_ranks()
         self._process_group_backend = self._process_group_backend or collectives.BACKEND
         join_process_group(self.cluster_environment, self._process_group_backend, self._timeout)
+        self.parallelism.connect(self.num_nodes, self.num_processes)
 
     @override
-    def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
-        if closure := kwargs.get("closure"):
-            kwargs["closure"] = replicas.with_one_loss(closure, optimizer, self.all_reduce)
-        return super().optimizer_step(optimizer, **kwargs)
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        collectives.barrier()
 
-
-class _Launcher(SupervisingLauncher):
     @override
-    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Every argument is the user's, also one that is called `trainer`."""
-        with self.running_ranks():
-            return function(*args, **kwargs)
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        return collectives.all_reduce(tensor, self.root_device, group, reduce_op)
 
 
-class _SpawningLauncher(MultiProcessingLauncher):
+class _SyncControl(BackwardSyncControl):
     @override
-    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with leaving_the_cards_to_children():
-            return super().launch(function, *args, **kwargs)
+    def no_backward_sync(self, module: Any, enabled: bool) -> AbstractContextManager[Any]:
+        return module.no_sync() if enabled else nullcontext()

@@ -1,7 +1,10 @@
+"""One card under Fabric."""
+
 from typing import Any, ClassVar
 
 import torch
 
+from lightning_hpu._core.parallel.single import Single
 from lightning_hpu.config import GaudiConfig
 
 from .._lightning import Accelerator, CheckpointIO, Precision, SingleDeviceStrategy
@@ -24,6 +27,7 @@ class SingleHPUStrategy(CardHooks, SingleDeviceStrategy):
         gaudi_config: GaudiConfig | str | None = None,
     ) -> None:
         super().__init__(device, accelerator, checkpoint_io, precision, gaudi_config=gaudi_config)
+        self.parallelism = Single(self.runtime)
 
     def use_modules(self, modules: list[int] | None) -> None:
         super().use_modules(modules)

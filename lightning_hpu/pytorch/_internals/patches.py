@@ -25,22 +25,16 @@ from .._lightning import (
     DataConnector,
     IndexBatchSamplerWrapper,
     MisconfigurationException,
-    fabric,
     pl,
-    torch_io,
 )
 
 
 def install() -> None:
     replace(CallbackConnector, "on_trainer_init", _refuse_callbacks_of_the_other_copy)
     replace(DataConnector, "_prepare_dataloader", _prepare_static_loader)
-    for reader in (pl.core.saving, torch_io):
-        replace(reader, "pl_load", load_as_in_eager_mode)
+    replace(pl.core.saving, "pl_load", load_as_in_eager_mode)
     replace(pl.core.saving, "pl_load", _load_file_or_folder)
-    for package in (pl, fabric):  # each of these modules has imported the two functions by name
-        for user in (package.utilities.seed, package.strategies.launchers.multiprocessing):
-            replace(user, "_collect_rng_states", random_state.collect)
-            replace(user, "_set_rng_states", random_state.restore)
+    random_state.install(pl)
     bridge.when_loaded(lambda: replace(pl.core.saving, "_default_map_location", _map_location))
 
 

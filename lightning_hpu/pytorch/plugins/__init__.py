@@ -1,4 +1,4 @@
-"""Precision plugins, checkpoint files and cluster environments."""
+"""Precision plugins and checkpoint files."""
 
 from .deepspeed_precision import HPUDeepSpeedPrecisionPlugin
 from .fsdp_precision import HPUFSDPPrecision

@@ -2,11 +2,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import precision as formats
-from lightning_hpu._core.parallel.fsdp import clipping
 
 from .gradient_hooks import GradientHooks
 from .precision import HPUPrecisionPlugin
@@ -31,7 +29,3 @@ class HPUFSDPPrecision(GradientHooks, HPUPrecisionPlugin):
     def convert_module(self, module: nn.Module) -> nn.Module:
         """The strategy converts it, once, before sharding."""
         return module
-
-    @override
-    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        clipping.clip_by_norm(self.main_params(optimizer), clip_val)

@@ -11,6 +11,8 @@ from typing_extensions import override
 
 from lightning_hpu._core import precision as formats
 from lightning_hpu._core.loss_scaling import LossScaler
+from lightning_hpu._core.parallel.base import Parallelism
+from lightning_hpu._core.parallel.single import Single
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
 
@@ -30,11 +32,11 @@ class HPUPrecisionPlugin(MixedPrecision):
         self.device = "hpu"
         self.scaler = LossScaler() if self.precision == "16-mixed" else None  # type: ignore[assignment]
         self._storage = HalfPrecision("bf16-true") if str(self.precision) == "bf16-true" else Precision()
-        self._runtime = Runtime(GaudiConfig())
+        self._parallelism: Parallelism = Single(Runtime(GaudiConfig()))
 
-    def bind(self, runtime: Runtime) -> None:
-        """From now on, clip as the strategy's switches say."""
-        self._runtime = runtime
+    def bind(self, parallelism: Parallelism) -> None:
+        """Leave clipping to the strategy's parallelism."""
+        self._parallelism = parallelism
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
@@ -42,7 +44,7 @@ class HPUPrecisionPlugin(MixedPrecision):
         return self._storage.convert_module(module)
 
     def convert_modules(self, module: nn.Module, *fp8_args: Any, **fp8_options: Any) -> nn.Module:
-        """lightning-habana converted layers to FP8 here. Now the strategy does so whenever a run starts."""
+        """Check lightning-habana's arguments. The strategy converts layers to FP8 whenever a run starts."""
         if str(self.precision) == "fp8":
             given = dict(zip(("inference", "replace_layers", "recipe", "quant"), fp8_args, strict=False)) | fp8_options
             formats.refuse_vendor_settings(given.get("recipe"), given.get("quant", True))
@@ -68,15 +70,18 @@ class HPUPrecisionPlugin(MixedPrecision):
 
     @override
     def clip_gradients(self, optimizer: Optimizer, clip_val: float = 0.0, *args: Any, **kwargs: Any) -> None:
-        """In manual optimisation Lightning would clip the scaled gradients, and it refuses a fused optimizer."""
-        if self.scaler is not None and clip_val > 0:
-            self.scaler.unscale_(getattr(optimizer, "optimizer", optimizer))
+        """Clip averaged and unscaled gradients. In manual optimisation Lightning would clip them as they are."""
+        if clip_val > 0:
+            unwrapped = getattr(optimizer, "optimizer", optimizer)
+            self._parallelism.average(unwrapped)
+            if self.scaler is not None:
+                self.scaler.unscale_(unwrapped)
         Precision.clip_gradients(self, optimizer, clip_val, *args, **kwargs)
 
     @override
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._runtime.clip_by_value(optimizer, self.main_params(optimizer), clip_val)
+        self._parallelism.clip_by_value(optimizer, self.main_params(optimizer), clip_val)
 
     @override
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._runtime.clip_by_norm(optimizer, self.main_params(optimizer), clip_val)
+        self._parallelism.clip_by_norm(optimizer, self.main_params(optimizer), clip_val)

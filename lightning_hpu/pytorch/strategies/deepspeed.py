@@ -19,6 +19,7 @@ from lightning_hpu._core.parallel.zero import weights as deepspeed_weights
 from lightning_hpu._core.parallel.zero.edits import Edits
 from lightning_hpu._core.parallel.zero.gradients import WholeGradients
 from lightning_hpu._core.parallel.zero.guard import PartitionGuard
+from lightning_hpu._core.parallel.zero.parallelism import ZeRO
 from lightning_hpu._core.parallel.zero.pretrained import transformers_aware
 from lightning_hpu._core.patching import replaced
 from lightning_hpu._core.precision import around_fp8
@@ -33,19 +34,18 @@ from .._lightning import (
     MisconfigurationException,
     Trainer,
     format_precision_config,
-    pl,
+    load_mapped,
     rank_zero_warn,
     validate_deepspeed_folder,
 )
 from ..plugins import HPUDeepSpeedPrecisionPlugin
-from ..plugins.io_plugin import load_mapped
 from .card_hooks import CardHooks
-from .rank_hooks import RankHooks
+from .rank_hooks import HCCLHooks
 
 _FOR_INFERENCE = ("tensor_parallel", "dtype", "replace_with_kernel_inject", "enable_cuda_graph", "injection_policy")
 
 
-class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
+class HPUDeepSpeedStrategy(CardHooks, HCCLHooks, DeepSpeedStrategy):
     """ZeRO stages 1 to 3 on Gaudi. It takes `gaudi_config` and the arguments of `DeepSpeedStrategy`."""
 
     strategy_name = "hpu_deepspeed"
@@ -74,6 +74,8 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
             )
         deepspeed_setup.import_for_hpu()
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
+        self.parallelism = ZeRO(self.runtime, self.config)
+        self._wrapper: Any = None
         self._forward_redirection, self._start_method = _ThroughEngine(), start_method
         if "nvme" in (self.remote_device, self._offload("optimizer"), self._offload("param")):
             raise MisconfigurationException('DeepSpeed has no NVMe offload on Gaudi. Offload to "cpu" instead.')
@@ -83,45 +85,18 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
     def __getstate__(self) -> dict[str, Any]:
         """Without the engine, which holds process groups."""
         state = super().__getstate__()
-        state.update(_model=self.lightning_module, _trained=None, _edits=None, _optimizers=[], lr_scheduler_configs=[])
+        state.update(
+            _model=self.lightning_module,
+            _wrapper=None,
+            _trained=None,
+            _edits=None,
+            _optimizers=[],
+            lr_scheduler_configs=[],
+        )
         return state
-
-    @property
-    @override
-    def shards_weights(self) -> bool:
-        return self.zero_stage_3
 
     def _offload(self, what: str) -> str | None:
         return deepspeed_config.offload_device(self.config, what)
-
-    @property
-    @override
-    def refused_switches(self) -> Mapping[str, str]:
-        refused = dict.fromkeys(("autocast_bf16_ops", "autocast_fp32_ops"), "DeepSpeed casts the model, not operators")
-        refused["use_fused_clip_norm"] = "DeepSpeed clips to `gradient_clip_val` itself"
-        if self._offload("optimizer"):
-            refused["use_fused_adam"] = "the offloaded optimizer steps on the host"
-        elif "optimizer" in self.config:
-            refused["use_fused_adam"] = "DeepSpeed builds the optimizer of its config, and fuses its Adam itself"
-        if self.zero_stage_3:
-            refused |= dict.fromkeys(("use_hpu_graphs", "torch_compile"), "stage 3 gathers weights inside every layer")
-        return refused
-
-    @property
-    @override
-    def refused_callbacks(self) -> Mapping[type, str]:
-        instead = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
-        has_own_optimizer = "it needs a PyTorch optimizer, and DeepSpeed has its own"
-        refused: dict[type, str] = {
-            **super().refused_callbacks,
-            pl.callbacks.BaseFinetuning: f"ZeRO partitions only what is not frozen at the start. {instead}",
-            pl.callbacks.GradientAccumulationScheduler: f"DeepSpeed accumulates a fixed number of batches. {instead}",
-            pl.callbacks.LearningRateFinder: f"{has_own_optimizer}. {instead}",
-            pl.callbacks.StochasticWeightAveraging: f"{has_own_optimizer}. {instead}, or `WeightAveraging`",
-        }
-        if self.zero_stage_3:
-            refused[pl.callbacks.ModelPruning] = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
-        return refused
 
     # Set-up
 
@@ -144,7 +119,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         self.check_callbacks()
         self.take_card()
         DDPStrategy.setup_environment(self)  # Lightning's DeepSpeed strategy would demand a GPU
-        self.announce()
+        self.announce(self.precision_plugin.precision)
 
     @override
     def setup_distributed(self) -> None:
@@ -185,6 +160,7 @@ class HPUDeepSpeedStrategy(CardHooks, RankHooks, DeepSpeedStrategy):
         if self.zero_stage_3:
             deepspeed_setup.partition(model, self.config, self.remote_device)
         self.model_to_device()
+        self._wrapper = self.parallelism.wrap(model)
         # Not through Lightning's method, which refuses clipping by value and warns that the hook for it has no effect.
         if model.trainer.training:
             self._initialize_deepspeed_train(model)

@@ -1,18 +1,13 @@
-"""Data parallelism without a wrapper around the model, for any device."""
+"""Fast DDP under the Trainer, for any device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_hpu._core import bridge, connector
-from lightning_hpu._core.distributed import replicas
-from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager, check_wire_dtype
+from lightning_hpu._core.parallel.fast_ddp.parallelism import FastDDP
 
 from .._lightning import (
     Accelerator,
@@ -24,26 +19,23 @@ from .._lightning import (
     is_overridden,
 )
 from .card_hooks import CardHooks
-from .rank_hooks import RankHooks
+from .rank_hooks import HCCLHooks, RankHooks
+from .step_hooks import StepHooks
 
 
-class FastDDPStrategy(DDPStrategy):
+class FastDDPStrategy(StepHooks, RankHooks, DDPStrategy):
     """Keeps gradients in one flat buffer and averages it once per optimizer step.
 
     Args:
         wire_dtype: The type in which gradients travel: `torch.float32`, or `torch.bfloat16` for half the bytes.
-        broadcast_buffers: Give every rank the buffers of rank 0, as DDP does: the saved ones before each optimizer
-            step, and all of them before validation and after training.
+        broadcast_buffers: Give every rank the buffers of rank 0, as DDP does.
         overlap: Average a large buffer in a few slices, each as soon as the backward pass has filled it.
         start_method: How the ranks start: `"popen"` runs the script again, and the others are `multiprocessing`'s.
     """
 
     strategy_name = "fast_ddp"
 
-    # The hooks of `RankHooks` that suit any device.
-    _configure_launcher = RankHooks._configure_launcher
-    reduce: Any = RankHooks.reduce
-    on_train_end = RankHooks.on_train_end
+    parallelism: FastDDP
 
     def __init__(
         self,
@@ -60,7 +52,6 @@ class FastDDPStrategy(DDPStrategy):
         overlap: bool = True,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
     ) -> None:
-        check_wire_dtype(wire_dtype)
         super().__init__(
             accelerator,
             parallel_devices,
@@ -71,75 +62,24 @@ class FastDDPStrategy(DDPStrategy):
             timeout=timeout,
             start_method=start_method,
         )
-        self._gradients = GradientAverager(wire_dtype)
-        self._wire_dtype, self._broadcast_buffers, self._overlap = wire_dtype, broadcast_buffers, overlap
-        self._saved_buffers: replicas.SavedBuffers | None = None
-        self._is_accumulating = False
-        self._has_stepped = False
+        self.parallelism = FastDDP(
+            self.runtime, wire_dtype, broadcast_buffers=broadcast_buffers, overlap=overlap, by_model=False
+        )
+        self._overlap = overlap
+        self._wrapper: Any = None  # steps do not go through it, so `trainer.model` stays the LightningModule
 
     @override
     def configure_ddp(self) -> None:
         assert self.model is not None
-        replicas.broadcast(self.model, parameters=True)
         may_edit_gradients = is_overridden("backward", self.lightning_module)
-        self._gradients = GradientAverager.for_model(
-            self.model,
-            self._wire_dtype,
-            overlap=self._overlap and not may_edit_gradients,
-            lazy=self.root_device.type == "hpu" and bridge.is_lazy(),
-        )
-        if self._broadcast_buffers:
-            self._saved_buffers = replicas.SavedBuffers(self.model)
+        self.parallelism.overlap = self._overlap and not may_edit_gradients
+        self._wrapper = self.parallelism.wrap(self.model)
 
     @override
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        before, self._is_accumulating = self._is_accumulating, True
-        try:
-            yield
-        finally:
-            self._is_accumulating = before
+    def block_backward_sync(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext() if self._wrapper is None else self._wrapper.no_sync()
 
     @override
-    def backward(self, closure_loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> Tensor:
-        # As Lightning's, but gradients are averaged before the `on_after_backward` hooks, which may clip them.
-        model, precision = self.lightning_module, self.precision_plugin
-        assert model is not None
-        self.pre_backward(closure_loss)
-        closure_loss = precision.pre_backward(closure_loss, model)
-        surely_last = model.automatic_optimization and not self._is_accumulating
-        self._gradients.before_backward(self.optimizers, surely_last=surely_last)
-        precision.backward(closure_loss, model, optimizer, *args, **kwargs)
-        if not self._is_accumulating:
-            self._gradients.after_backward(surely_last=surely_last)
-        closure_loss = precision.post_backward(closure_loss, model)
-        self.post_backward(closure_loss)
-        return closure_loss
-
-    @override
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
-        def closure_then_average() -> Any:
-            loss = closure()
-            self._gradients.before_step(optimizer, self.optimizers)
-            return loss
-
-        averaging = replicas.with_one_loss(closure_then_average, optimizer, self.reduce)
-        output = super().optimizer_step(optimizer, averaging, model, **kwargs)
-        self._gradients.after_step(optimizer)
-        self._has_stepped = True
-        return output
-
-    @override
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._has_stepped and self._saved_buffers:
-            self._has_stepped = False
-            self._saved_buffers.broadcast()
-
-    def share_buffers(self) -> None:
-        assert self.model is not None
-        if self._broadcast_buffers:
-            replicas.broadcast(self.model)
-
     def explain(self, error: Exception) -> str | None:
         if not (isinstance(error, AttributeError) and error.obj is self.model and error.name in ("no_sync", "module")):
             return None
@@ -150,26 +90,12 @@ class FastDDPStrategy(DDPStrategy):
 
     @override
     def teardown(self) -> None:
-        self._gradients.release()
-        self._saved_buffers = None
+        self.parallelism.release()
+        self._wrapper = None
         super().teardown()
 
-    @classmethod
-    @override
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        connector.register(strategy_registry, cls)
 
-
-class HPUFastDDPStrategy(CardHooks, FastDDPStrategy):
+class HPUFastDDPStrategy(CardHooks, FastDDPStrategy, HCCLHooks):
     """Fast DDP on Gaudi. It takes `gaudi_config` and the arguments of `FastDDPStrategy`."""
 
     strategy_name = "hpu_fast_ddp"
-
-    # The hooks of `RankHooks` that need HCCL.
-    setup_distributed = RankHooks.setup_distributed
-    barrier = RankHooks.barrier
-
-    @override
-    def teardown(self) -> None:
-        self._gradients.release()  # while the parameters are those on the card
-        super().teardown()

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
@@ -19,6 +19,7 @@ from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
 from lightning_hpu._core.parallel.fsdp import sharder as fsdp
 from lightning_hpu._core.parallel.fsdp.checkpoint import Part
 from lightning_hpu._core.parallel.fsdp.guard import ShardGuard
+from lightning_hpu._core.parallel.fsdp.parallelism import FSDP
 from lightning_hpu._core.parallel.fsdp.units import Policy
 from lightning_hpu.config import GaudiConfig
 
@@ -29,22 +30,18 @@ from .._lightning import (
     CheckpointIO,
     ClusterEnvironment,
     DDPStrategy,
-    MisconfigurationException,
     Precision,
     Trainer,
     default_pg_timeout,
-    pl,
+    load_mapped,
     update_properties,
 )
 from ..plugins import HPUFSDPPrecision
-from ..plugins.io_plugin import load_mapped
 from .card_hooks import CardHooks
-from .rank_hooks import RankHooks
-
-_ROOT = "_fsdp_root"  # where a sharded LightningModule keeps its outermost unit, for the next Trainer
+from .rank_hooks import HCCLHooks
 
 
-class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
+class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
     """Shards weights, gradients and optimizer state over the cards with FSDP2. Eager mode only.
 
     Args:
@@ -99,39 +96,15 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
             start_method=start_method,
             gaudi_config=gaudi_config,
         )
+        self.parallelism = FSDP(self.runtime, self._sharder)
+        self._wrapper: Any = None
         self._forward_redirection = _run_inside_root  # type: ignore[assignment]
-
-    @property
-    @override
-    def shards_weights(self) -> bool:
-        return True
-
-    @property
-    @override
-    def refused_switches(self) -> Mapping[str, str]:
-        return fsdp.REFUSED_SWITCHES
-
-    @property
-    @override
-    def refused_callbacks(self) -> Mapping[type, str]:
-        reason = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
-        return {**super().refused_callbacks, pl.callbacks.ModelPruning: reason}
-
-    @override
-    def explain(self, error: Exception) -> str | None:
-        return fsdp.explain(error)
-
-    @override
-    def check_switches(self) -> None:
-        fsdp.require_eager_mode(alternative="hpu_deepspeed_stage_3")
-        super().check_switches()
 
     # Set-up
 
     @override
     def setup_environment(self) -> None:
         super().setup_environment()
-        self._sharder.connect(self.num_nodes, self.num_processes)
         assert self.lightning_module is not None
         _internals.set_device_mesh(self.lightning_module, self._sharder.mesh)
 
@@ -146,10 +119,6 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         super().setup(trainer)
         # Buffers that FSDP allocates in inference mode could never be trained with.
         _internals.evaluate_without_inference_mode(trainer)
-        if any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers):
-            raise MisconfigurationException('LBFGS needs all weights as one vector. Use `strategy="hpu_fast_ddp"`.')
-        for optimizer in self.optimizers:
-            fsdp.check_optimizer(optimizer)
         precision: Any = self.precision_plugin
         precision.gradient_access = fsdp.WholeScalars()
         precision.is_manual = not trainer.lightning_module.automatic_optimization
@@ -161,12 +130,10 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
     @override
     def model_to_device(self) -> None:
         module: Any = self.lightning_module
-        if _ROOT not in vars(module):
-            vars(module)[_ROOT] = self._sharder.shard(module, self.precision_plugin.precision)
-        self.model = vars(module)[_ROOT]
+        self._wrapper = self.parallelism.wrap(module)
+        self.model = self._wrapper.root
         torch_internals.exclude_parameters_from_broadcast(self.model)  # which Lightning makes before evaluating
         update_properties(module, device=self.root_device)
-        fsdp.move_metrics(module)
 
     @override
     def configure_ddp(self) -> None:
@@ -181,17 +148,6 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
             closure_loss = self.model(lambda: closure_loss)
         with self.model.last_backward():
             return super().backward(closure_loss, *args, **kwargs)
-
-    @override
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        self.model.reshard_all()
-        return super().optimizer_step(*args, **kwargs)
-
-    @override
-    def teardown(self) -> None:
-        if self.model is not self.lightning_module:
-            self.model.reshard_all()
-        super().teardown()
 
     # Checkpoints
 

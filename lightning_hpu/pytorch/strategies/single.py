@@ -1,5 +1,8 @@
+"""One card under the Trainer."""
+
 import torch
 
+from lightning_hpu._core.parallel.single import Single
 from lightning_hpu.config import GaudiConfig
 
 from .._lightning import Accelerator, CheckpointIO, Precision, SingleDeviceStrategy
@@ -21,3 +24,4 @@ class SingleHPUStrategy(CardHooks, SingleDeviceStrategy):
         gaudi_config: GaudiConfig | str | None = None,
     ) -> None:
         super().__init__(device, accelerator, checkpoint_io, precision_plugin, gaudi_config=gaudi_config)
+        self.parallelism = Single(self.runtime)

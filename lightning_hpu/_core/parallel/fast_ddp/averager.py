@@ -8,17 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hpu._core.distributed import replicas
+from lightning_hpu._core.parallel import replicas
 from lightning_hpu._core.parallel.fast_ddp.flat import FlatGradients
 from lightning_hpu._core.parallel.fast_ddp.unowned import UnownedGradients
 from lightning_hpu._core.parameters import successor
 
 _is_trained = attrgetter("requires_grad")
-
-
-def check_wire_dtype(wire_dtype: torch.dtype) -> None:
-    if wire_dtype not in (torch.float32, torch.bfloat16):
-        raise ValueError(f"`wire_dtype` is torch.float32 or torch.bfloat16, but got {wire_dtype!r}.")
 
 
 class GradientAverager:

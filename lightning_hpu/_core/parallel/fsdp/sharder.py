@@ -10,27 +10,17 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, ShardingStrategy
 from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
-from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.fsdp import units
 from lightning_hpu._core.parallel.fsdp.units import Policy
-from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.precision import around_fp8
 
-REFUSED_SWITCHES = {
-    "use_hpu_graphs": "graphs need lazy mode and FSDP needs eager mode, where `torch_compile` serves",
-    "use_fused_adam": "the fused kernel takes no sharded tensors",
-    "use_fused_clip_norm": "the fused kernel would see the norm of one shard only",
-}
-
 _SHARDING = ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD")
-# By name, to cover other libraries' too. In torch 2.9, Adafactor takes the norm of one shard and raises no error.
-_NEED_WHOLE_WEIGHTS = {"Adafactor", "Rprop"}
 
 
 class Sharder:
@@ -86,23 +76,6 @@ class Sharder:
             mp_policy=mixed if around_fp8(precision) == "bf16-mixed" else MixedPrecisionPolicy(),
             # In eager mode the bridge refuses `pin_memory()` without a device.
             offload_policy=CPUOffloadPolicy(pin_memory=False) if self.offloads else OffloadPolicy(),
-        )
-
-
-def require_eager_mode(alternative: str) -> None:
-    if bridge.is_lazy():
-        raise MisconfigurationException(
-            f"FSDP needs eager mode, but the bridge is in lazy mode. Start with {bridge.MODE}=0 or"
-            f' `lightning-hpu run --eager`, or use `strategy="{alternative}"`.'
-        )
-
-
-def check_optimizer(optimizer: Optimizer) -> None:
-    holds_shards = any(isinstance(p, DTensor) and p.device_mesh.size() > 1 for p in of_optimizers([optimizer]))
-    if holds_shards and any(kind.__name__ in _NEED_WHOLE_WEIGHTS for kind in type(optimizer).__mro__):
-        raise MisconfigurationException(
-            f"{type(optimizer).__name__} cannot step the shards of FSDP. Use another optimizer, such as AdamW, or"
-            ' `strategy="hpu_fast_ddp"`.'
         )
 
 

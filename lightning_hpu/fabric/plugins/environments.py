@@ -12,13 +12,13 @@ _BRIDGE_DEFAULTS = {"MASTER_ADDR": "localhost", "MASTER_PORT": "12345"}
 
 
 def choose_environment(detected: ClusterEnvironment) -> ClusterEnvironment:
-    """Takes the one that Lightning has detected."""
+    """Return `mpirun`'s environment where Lightning has detected none."""
     is_default = type(detected) is LightningEnvironment
     return OpenMPIEnvironment() if is_default and OpenMPIEnvironment.detect() else detected
 
 
 def undo_bridge_defaults(environment: ClusterEnvironment, num_nodes: int) -> None:
-    """The bridge fills in localhost:12345 as it loads. Take that back where Lightning knows better.
+    """Take back the localhost:12345 that the bridge fills in as it loads, where Lightning knows better.
 
     Under SLURM it would make every node its own master, and on one host two jobs would share the port.
     """

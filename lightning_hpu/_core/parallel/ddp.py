@@ -1,0 +1,165 @@
+"""PyTorch's DistributedDataParallel, kept right when layers are frozen, unfrozen or moved."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.parallel import replicas
+from lightning_hpu._core.parallel.base import Backward
+from lightning_hpu._core.parallel.ranks import SeveralRanks
+from lightning_hpu._core.parameters import of_optimizers
+from lightning_hpu._core.runtime import Runtime
+
+_STARTS = {"": {}, "_spawn": {"start_method": "spawn"}, "_fork": {"start_method": "fork"}}
+_STARTS["_notebook"] = _STARTS["_fork"]
+_SEARCHES = {
+    "": {},
+    **{f"_find_unused_parameters_{str(on).lower()}": {"find_unused_parameters": on} for on in (True, False)},
+}
+VARIANTS: dict[str, dict[str, Any]] = {
+    f"hpu_ddp{start}{search}": {**_STARTS[start], **_SEARCHES[search]} for start in _STARTS for search in _SEARCHES
+}
+"""The names under which both adapters register their strategy, with its arguments."""
+
+
+class DDP(SeveralRanks):
+    """Leaves averaging and buffers to DDP. `options` are the arguments of `DistributedDataParallel`."""
+
+    name = "DDP"
+
+    def __init__(self, runtime: Runtime, options: dict[str, Any]) -> None:
+        super().__init__(runtime)
+        self.options = options
+
+    @override
+    def _wrap(self, module: nn.Module) -> nn.Module:
+        return FollowingDDP(module, self.options, lambda: self.optimizers)
+
+    @override
+    def _backward(self, loss: Tensor, run: Backward, averages_at_once: bool) -> None:
+        run(loss)
+        for wrapper in self.wrappers:
+            wrapper.average_unfrozen()
+
+    @override
+    def average(self, optimizer: Optimizer) -> None:
+        for wrapper in self.wrappers:
+            wrapper.refuse_moved()
+
+
+class FollowingDDP(DistributedDataParallel):
+    """Sets itself up anew when other parameters are trained. Stock DDP knows only those that were when it began."""
+
+    def __init__(
+        self, module: nn.Module, options: dict[str, Any], optimizers: Callable[[], Sequence[Optimizer]]
+    ) -> None:
+        self._start(module, options, optimizers, None)
+
+    def _start(self, module: nn.Module, options: dict[str, Any], optimizers: Any, hook: Any) -> None:
+        super().__init__(module, **options)
+        self._options, self._optimizers, self._hook = options, optimizers, hook
+        if hook is not None:
+            super().register_comm_hook(*hook)
+        self._note_parameters()
+
+    def _note_parameters(self) -> None:
+        local = replicas.local_parameters(self.module)
+        self._shared = [parameter for parameter in self.module.parameters() if id(parameter) not in local]
+        self._hooked = _accumulators(self._shared)  # None for those that DDP does not average
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_hooked": None, "_optimizers": tuple}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._note_parameters()
+
+    @override
+    def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
+        super().register_comm_hook(state, hook)
+        self._hook = state, hook
+
+    @override
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._follow_freezing()
+        return super().forward(*args, **kwargs)
+
+    @torch.compiler.disable
+    def _follow_freezing(self) -> None:
+        self._refuse_unfinished()
+        unfrozen = self._unfrozen()
+        frozen = [p for p, hooked in zip(self._shared, self._hooked, strict=True) if hooked and not p.requires_grad]
+        # A model that is frozen as a whole, as a GAN's critic is in turn, gets no gradient for DDP to wait beside.
+        waits = frozen and not self.find_unused_parameters and any(p.requires_grad for p in self._shared)
+        if not (unfrozen or waits):
+            return
+        options, held = self._options, set(of_optimizers(self._optimizers()))
+        if held and not held.issuperset(unfrozen) and not self.static_graph:  # such as a teacher, which gets none
+            options = {**options, "find_unused_parameters": True}
+        kept = frozen if options.get("find_unused_parameters") else []  # they may come back
+        syncs, is_training = self.require_backward_grad_sync, self.training
+        torch_internals.retire_ddp(self)
+        for parameter in kept:
+            parameter.requires_grad_(True)
+        self._start(self.module, options, self._optimizers, self._hook)
+        for parameter in kept:
+            parameter.requires_grad_(False)
+        self.require_backward_grad_sync, self.training = syncs, is_training
+
+    def _refuse_unfinished(self) -> None:
+        try:
+            torch_internals.require_finished_reduction(self)
+        except RuntimeError as error:
+            raise MisconfigurationException(
+                "Some trained parameters got no gradient in a step, and DDP waits for all of them. Use"
+                ' `strategy="hpu_fast_ddp"`, or `"hpu_ddp_find_unused_parameters_true"`.'
+            ) from error
+
+    def _unfrozen(self) -> list[Tensor]:
+        return [p for p, hooked in zip(self._shared, self._hooked, strict=True) if not hooked and p.requires_grad]
+
+    def average_unfrozen(self) -> None:
+        """Average the gradients of the parameters that were unfrozen within the forward pass, too late for DDP."""
+        if self.require_backward_grad_sync:
+            for parameter in self._unfrozen():
+                if parameter.grad is not None:
+                    collectives.all_reduce(parameter.grad, parameter.device, self.process_group, "mean")
+
+    def refuse_moved(self) -> None:
+        """Refuse parameters that have a new gradient accumulator, on which DDP has no hook, and so averages nothing."""
+        pairs = zip(self._shared, self._hooked, _accumulators(self._shared), strict=True)
+        moved = {parameter for parameter, before, now in pairs if before and now and now is not before}
+        if moved and self.process_group.size() > 1 and not moved.isdisjoint(of_optimizers(self._optimizers())):
+            raise MisconfigurationException(
+                "Parameters were moved to another device or type after DDP had wrapped the model, and DDP no longer"
+                " averages their gradients. Leave the model on the card and in its type, and convert a copy."
+            )
+
+    def share_buffers(self) -> None:
+        """Share them now. DDP would in its next forward pass, which a rank without validation data never makes."""
+        if self.broadcast_buffers:
+            replicas.broadcast(self.module)
+        self.require_forward_param_sync = False
+
+
+def _accumulators(parameters: Sequence[Tensor]) -> list[Node | None]:
+    """Return each parameter's gradient accumulator, or None if it is frozen. `get_gradient_edge` would launch."""
+    with torch.enable_grad():
+        found: list[Node | None] = _Edges.apply(*parameters)
+    return found
+
+
+class _Edges(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> list[Node | None]:
+        return [node for node, _ in ctx.next_functions]

@@ -1,0 +1,120 @@
+"""What all kinds of parallelism over several ranks have in common."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+from typing_extensions import override
+
+from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.parallel.base import Backward, Closure, Parallelism
+from lightning_hpu._core.parallel.wrapper import Wrapper
+from lightning_hpu._core.parameters import of_optimizers
+from lightning_hpu._core.runtime import Runtime
+
+
+class SeveralRanks(Parallelism):
+    """Has the ranks agree on the loss of a line search."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._wrappers: list[weakref.ref[Any]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_wrappers": []}
+
+    @property
+    @override
+    def traits(self) -> list[str]:
+        return ["several ranks"]
+
+    @property
+    def wrappers(self) -> list[Any]:
+        """Those that `wrap` has returned and that are still in use."""
+        return [wrapper for reference in self._wrappers if (wrapper := reference()) is not None]
+
+    @override
+    def wrap(self, module: nn.Module) -> nn.Module:
+        wrapper = self._wrap(module)
+        self._wrappers.append(weakref.ref(wrapper))
+        return wrapper
+
+    def _wrap(self, module: nn.Module) -> nn.Module:
+        raise NotImplementedError
+
+    @override
+    def _evaluate(self, optimizer: Optimizer, closure: Closure) -> Any:
+        loss = super()._evaluate(optimizer, closure)
+        if loss is None or not isinstance(optimizer, LBFGS):
+            return loss
+        # L-BFGS branches on the loss, and the ranks must take the same branch.
+        device = next(of_optimizers([optimizer])).device
+        return collectives.all_reduce(torch.as_tensor(loss).detach().clone(), device, None, "mean")
+
+    @override
+    def share_buffers(self) -> None:
+        for wrapper in self.wrappers:
+            wrapper.share_buffers()
+
+    @override
+    def release(self) -> None:
+        self._wrappers = []
+        super().release()
+
+
+class SharingBuffers(SeveralRanks):
+    """Makes buffers follow rank 0, for every kind but DDP, which does so itself.
+
+    DDP shares them in the next forward pass, and so hangs when one rank evaluates alone. Here they are shared after
+    the optimizer's step, or after the backward pass if no optimizer has been set up.
+    """
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime)
+        self._stepped: set[int] = set()  # the ids of the wrappers whose buffers are due
+
+    @override
+    def wrap(self, module: nn.Module) -> nn.Module:
+        wrapper: Any = super().wrap(module)
+        wrapper.on_backward = self._after_bare_backward
+        return wrapper
+
+    @override
+    def _wrap(self, module: nn.Module) -> Wrapper:
+        return Wrapper(module)
+
+    @override
+    def backward(self, loss: Tensor, run: Backward, *, averages_at_once: bool) -> None:
+        wrappers = self.wrappers
+        for wrapper in wrappers:
+            wrapper.is_in_known_backward = True
+        try:
+            super().backward(loss, run, averages_at_once=averages_at_once)
+        finally:
+            for wrapper in wrappers:
+                wrapper.is_in_known_backward = False
+        for wrapper in wrappers:
+            self._share_if_no_step_will(wrapper)
+
+    def _after_bare_backward(self, wrapper: Any) -> None:
+        self._share_if_no_step_will(wrapper)
+
+    def _share_if_no_step_will(self, wrapper: Wrapper) -> None:
+        if wrapper.syncs and not self.optimizers:
+            wrapper.share_buffers()
+
+    @override
+    def _after_step(self, optimizer: Optimizer) -> None:
+        wrappers = self.wrappers
+        for wrapper in wrappers:
+            if len(wrappers) == 1 or wrapper.is_trained_by(optimizer) or not wrapper.is_trained_by(*self.optimizers):
+                self._stepped.add(id(wrapper))
+
+    @override
+    def between_steps(self) -> None:
+        stepped, self._stepped = self._stepped, set()
+        for wrapper in self.wrappers:
+            if id(wrapper) in stepped:
+                wrapper.share_buffers()

@@ -1,0 +1,52 @@
+"""What each kind of parallelism cannot do, with the reason and the remedy.
+
+A parallelism lists its `traits`, and refuses all that stands under them. An entry is named after a switch of
+`GaudiConfig`, a class of callbacks or of optimizers, or the bridge's mode.
+"""
+
+from lightning_hpu._core.bridge import MODE
+
+LAZY_MODE = "lazy mode"
+
+_WHOLE_WEIGHTS = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
+_NOT_ZERO = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
+_OWN_OPTIMIZER = "it needs a PyTorch optimizer, and DeepSpeed has its own"
+
+REFUSALS: dict[str, dict[str, str]] = {
+    "several ranks": {
+        "BatchSizeFinder": 'Lightning runs it on one card. Find the size under `"hpu_single"`',
+    },
+    "sharded weights": {
+        "ModelPruning": _WHOLE_WEIGHTS,
+    },
+    "FSDP": {
+        LAZY_MODE: (
+            f"FSDP needs eager mode. Start with {MODE}=0 or `lightning-hpu run --eager`. Or use"
+            ' `strategy="hpu_fast_ddp"`, or the Trainer\'s `"hpu_deepspeed_stage_3"`'
+        ),
+        "use_hpu_graphs": "graphs need lazy mode and FSDP needs eager mode, where `torch_compile` serves",
+        "use_fused_adam": "the fused kernel takes no sharded tensors",
+        "use_fused_clip_norm": "the fused kernel would see the norm of one shard only",
+        "LBFGS": 'it needs all weights as one vector. Use `strategy="hpu_fast_ddp"`',
+    },
+    # In torch 2.9, Adafactor takes the norm of one shard and raises no error.
+    "FSDP on several cards": dict.fromkeys(
+        ("Adafactor", "Rprop"),
+        'it cannot step the shards of FSDP. Use another optimizer, such as AdamW, or `strategy="hpu_fast_ddp"`',
+    ),
+    "ZeRO": {
+        **dict.fromkeys(("autocast_bf16_ops", "autocast_fp32_ops"), "DeepSpeed casts the model, not operators"),
+        "use_fused_clip_norm": "DeepSpeed clips to `gradient_clip_val` itself",
+        "BaseFinetuning": f"ZeRO partitions only what is not frozen at the start. {_NOT_ZERO}",
+        "GradientAccumulationScheduler": f"DeepSpeed accumulates a fixed number of batches. {_NOT_ZERO}",
+        "LearningRateFinder": f"{_OWN_OPTIMIZER}. {_NOT_ZERO}",
+        "StochasticWeightAveraging": f"{_OWN_OPTIMIZER}. {_NOT_ZERO}, or `WeightAveraging`",
+    },
+    "ZeRO 3": dict.fromkeys(("use_hpu_graphs", "torch_compile"), "stage 3 gathers weights inside every layer"),
+    "ZeRO with a configured optimizer": {
+        "use_fused_adam": "DeepSpeed builds the optimizer of its config, and fuses its Adam itself",
+    },
+    "ZeRO with an offloaded optimizer": {
+        "use_fused_adam": "the offloaded optimizer steps on the host",
+    },
+}

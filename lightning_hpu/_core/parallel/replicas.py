@@ -1,0 +1,36 @@
+"""Keeps the ranks' copies of a model equal, as DDP does, except for what the model tells DDP to ignore."""
+
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from lightning_hpu._core import torch_internals
+from lightning_hpu._core.parameters import require_initialized
+
+_BUCKET_BYTES = 250 << 20
+
+
+def local_parameters(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that each rank keeps to itself, such as its own experts."""
+    return _ignored(model, model.named_parameters())
+
+
+def _ignored(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> set[int]:
+    names = torch_internals.names_ignored_by_ddp(model)
+    return {id(tensor) for name, tensor in tensors if name in names}
+
+
+def broadcast(model: nn.Module, *, parameters: bool = False) -> None:
+    """Give every rank the buffers of rank 0, and if asked its parameters."""
+    if parameters:
+        require_initialized(model)
+    tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
+    local = _ignored(model, tensors)
+    # Unlike `detach()`, `data` leaves the version alone, so a graph that saved a buffer can still run backward.
+    if shared := [tensor.data for _, tensor in tensors if id(tensor) not in local]:
+        torch_internals.broadcast_from_rank_zero(shared, _BUCKET_BYTES)
+
+
+def has_buffers(model: nn.Module) -> bool:
+    """Say whether the model has a buffer, or a place for one that is still None."""
+    return any(map(torch_internals.own_buffers, model.modules()))
