@@ -1,12 +1,20 @@
 """Loss scaling for float16 from ordinary operators. `torch.amp.GradScaler` uses two that the card lacks."""
 
+from collections.abc import Iterable
+from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.update import clipping
+
+_scaled_models: "WeakKeyDictionary[LossScaler, Iterable[nn.Module]]" = WeakKeyDictionary()
 
 
 class LossScaler:
@@ -23,7 +31,7 @@ class LossScaler:
         self._applied = self.get_scale()  # to the present gradients; another optimizer's step may have changed it since
         self._unscaled: set[Optimizer] = set()
         self._overflowed: set[Optimizer] = set()
-        self._has_skipped = False
+        self._has_skipped = self.is_stepping = False
         self._compiled = clipping.CompiledClipping("Unscaling the gradients")
 
     def get_scale(self) -> float:
@@ -38,7 +46,7 @@ class LossScaler:
 
     @torch.no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
-        """A second call before the step does nothing."""
+        """Unscale the optimizer's gradients. A second call before the step does nothing."""
         if optimizer in self._unscaled:
             return
         self._unscaled.add(optimizer)
@@ -58,10 +66,19 @@ class LossScaler:
         self.unscale_(optimizer)
         self._unscaled.remove(optimizer)
         if optimizer not in self._overflowed:
-            return optimizer.step(**kwargs)
+            self.is_stepping = True
+            try:
+                return optimizer.step(**kwargs)
+            finally:
+                self.is_stepping = False
         self._overflowed.remove(optimizer)
         self._has_skipped = True
         return None
+
+    def refuse_other_steps(self, models: Iterable[nn.Module]) -> None:
+        """Refuse any step on these models that does not go through `step`, since it would take scaled gradients."""
+        _scaled_models[self] = models
+        _watch_all_steps()
 
     def update(self) -> None:
         state = self._state
@@ -77,6 +94,20 @@ class LossScaler:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state.update(state_dict)
+
+
+@cache
+def _watch_all_steps() -> None:
+    def check(optimizer: Optimizer, *_: Any) -> None:
+        models = [model for scaler, its in _scaled_models.items() if not scaler.is_stepping for model in its]
+        scaled = {parameter for model in models for parameter in model.parameters()}
+        if scaled and not scaled.isdisjoint(of_optimizers([optimizer])):
+            raise MisconfigurationException(
+                "In `16-mixed` the gradients are scaled, and this optimizer would not unscale them. Step the one that"
+                ' `fabric.setup` or `fabric.setup_optimizers` returns, or use `precision="bf16-mixed"`.'
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _gradients(optimizer: Optimizer) -> list[Tensor]:

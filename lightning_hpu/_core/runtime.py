@@ -46,7 +46,7 @@ class Runtime:
         self._reset()
 
     def _reset(self) -> None:
-        self._models: WeakSet[nn.Module] = WeakSet()
+        self.models: WeakSet[nn.Module] = WeakSet()
         self._graphs: GraphCache | CompiledRegions | None = None
         self._clipper = clipping.FusedClipper()
         self._compiled_clipping = compiled_clipping.CompiledClipping()
@@ -88,8 +88,8 @@ class Runtime:
 
     def check_keep_wide(self) -> None:
         """Refuse, once there are models, a name in `keep_wide` that matches no layer of any of them."""
-        if self._keep_wide and self._models and not self._is_keep_wide_checked:
-            linear.require_matches(self._models, self._keep_wide)
+        if self._keep_wide and self.models and not self._is_keep_wide_checked:
+            linear.require_matches(self.models, self._keep_wide)
             self._is_keep_wide_checked = True
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
@@ -137,8 +137,8 @@ class Runtime:
         switches = self.config
         kernels.configure(kernels.Settings(switches.use_fused_attention, switches.autocast_policy == "safe"))
 
-        if model is not None and model not in self._models:
-            self._models.add(model)
+        if model is not None and model not in self.models:
+            self.models.add(model)
             hub_kernels.turn_off_in(model.modules())  # it may have been pickled elsewhere
             lazy_modules.adopt(model)
             self.counters.watch(model)
@@ -158,7 +158,7 @@ class Runtime:
         for optimizer in optimizers:
             self.fuse(optimizer)
             self._step_in_few_launches(optimizer)
-            for hook in parameters.refuse_steps_after_a_round_trip(optimizer, self._models):
+            for hook in parameters.refuse_steps_after_a_round_trip(optimizer, self.models):
                 self._attached.enter_context(hook)
         bridge.mark_step()
 
@@ -166,7 +166,7 @@ class Runtime:
         if compiled_step.suits(optimizer):
             self._attached.enter_context(optim.stepping_with(optimizer, compiled_step.CompiledStep(optimizer)))
         else:
-            for hook in foreach.step_with(optimizer, self._models):
+            for hook in foreach.step_with(optimizer, self.models):
                 self._attached.enter_context(hook)
 
     def convert_layers(self, model: nn.Module) -> None:

@@ -85,10 +85,10 @@ validate_deepspeed_folder = fabric.strategies.deepspeed._validate_checkpoint_dir
 # What the Trainer's adapter takes from Fabric's
 
 FabricHPUAccelerator = accelerator.HPUAccelerator
-FabricSupervisingLauncher = launcher.SupervisingLauncher
 HPUCheckpointIO = io_plugin.HPUCheckpointIO
 OnCard = card.OnCard
 OpenMPIEnvironment = environments.OpenMPIEnvironment
+Supervising = launcher.Supervising
 
 choose_environment = environments.choose_environment
 choose_launcher = launcher.choose_launcher

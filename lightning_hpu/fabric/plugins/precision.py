@@ -76,12 +76,14 @@ class HPUPrecision(Precision):
 
     def _scaled_backward(self, tensor: Tensor, model: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         assert self.scaler is not None
+        if self._runtime is not None:
+            self.scaler.refuse_other_steps(self._runtime.models)
         super().backward(self.scaler.scale(tensor), model, *args, **kwargs)
 
     @override
     def unscale_gradients(self, optimizer: Any) -> None:
         if self.scaler is not None:
-            self.scaler.unscale_(optimizer)
+            self.scaler.unscale_(getattr(optimizer, "optimizer", optimizer))  # past Fabric's wrapper
 
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:

@@ -24,18 +24,21 @@ from .._lightning import (
 from ..plugins.environments import undo_bridge_defaults
 
 
-class SupervisingLauncher(SubprocessScriptLauncher):
-    """Starts the script again for each rank. It ends them all when one has ended with an error, or was killed."""
+class Supervising:
+    """Goes before either adapter's launcher of scripts. It ends all ranks when one has failed, or was killed."""
+
+    cluster_environment: ClusterEnvironment
+    num_processes: int
+    num_nodes: int
+    _call_children_scripts: Callable[[], None]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "procs": []}
 
     @property
-    @override
     def is_interactive_compatible(self) -> bool:
         return self.num_processes == 1 or self.cluster_environment.creates_processes_externally
 
-    @override
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
         if not self.cluster_environment.creates_processes_externally:
@@ -45,9 +48,13 @@ class SupervisingLauncher(SubprocessScriptLauncher):
             return function(*args, **kwargs)
 
     def _start_processes(self) -> list[Popen[Any]]:
-        self.procs = []
+        self.procs: list[Popen[Any]] = []
         self._call_children_scripts()
         return self.procs
+
+
+class SupervisingLauncher(Supervising, SubprocessScriptLauncher):
+    """Starts the script again for each rank."""
 
 
 class SpawningLauncher(MultiProcessingLauncher):

@@ -12,16 +12,16 @@ from lightning_hpu._core.patching import replaced
 
 from .._internals import runs, unequal
 from .._lightning import (
-    FabricSupervisingLauncher,
     MisconfigurationException,
     MultiProcessingLauncher,
     SubprocessScriptLauncher,
+    Supervising,
     leaving_the_cards_to_children,
 )
 
 
-class SupervisingLauncher(FabricSupervisingLauncher, SubprocessScriptLauncher):
-    """Starts the script again for each rank, and can pass a signal on to them."""
+class SupervisingLauncher(Supervising, SubprocessScriptLauncher):
+    """Starts the script again for each rank."""
 
     @override
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
