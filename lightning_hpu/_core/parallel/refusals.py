@@ -35,7 +35,6 @@ REFUSALS: dict[str, dict[str, str]] = {
         'it cannot step the shards of FSDP. Use another optimizer, such as AdamW, or `strategy="hpu_fast_ddp"`',
     ),
     "ZeRO": {
-        **dict.fromkeys(("autocast_bf16_ops", "autocast_fp32_ops"), "DeepSpeed casts the model, not operators"),
         "use_fused_clip_norm": "DeepSpeed clips to `gradient_clip_val` itself",
         "BaseFinetuning": f"ZeRO partitions only what is not frozen at the start. {_NOT_ZERO}",
         "GradientAccumulationScheduler": f"DeepSpeed accumulates a fixed number of batches. {_NOT_ZERO}",

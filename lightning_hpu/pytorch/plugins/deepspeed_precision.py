@@ -1,12 +1,16 @@
+"""Number formats under ZeRO."""
+
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import override
 
-from lightning_hpu._core import precision as formats
 from lightning_hpu._core.parallel.zero.gradients import BackwardThroughEngine
+from lightning_hpu._core.parallel.zero.parallelism import ZeRO
+from lightning_hpu._core.precision import around_fp8
 
 from .._lightning import DeepSpeedPrecision, Precision, is_overridden
 from .gradient_hooks import GradientHooks
@@ -14,34 +18,56 @@ from .precision import HPUPrecisionPlugin
 
 
 class HPUDeepSpeedPrecisionPlugin(GradientHooks, DeepSpeedPrecision):
-    """DeepSpeed does not autocast: in 16 bits the whole model is cast, and the optimizer keeps a float32 copy."""
+    """Runs steps as `HPUPrecisionPlugin` does. In 16 bits the weights are cast too, and ZeRO keeps a float32 copy."""
+
+    _zero: ZeRO
 
     def __init__(self, precision: str | int = "32-true", device: str = "hpu", *, keep_wide: Sequence[str] = ()) -> None:
-        name = formats.resolve(precision, device)
-        super().__init__(formats.around_fp8(name))
-        self.precision, self.keep_wide = name, formats.layers_to_keep_wide(name, keep_wide)
+        self._formats = HPUPrecisionPlugin(precision, device, keep_wide=keep_wide)
+        super().__init__(around_fp8(self._formats.precision))
+        self.precision, self.keep_wide = self._formats.precision, self._formats.keep_wide
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the model's weights."""
+        """The type of the model's weights."""
         return self._desired_dtype
 
-    convert_modules = HPUPrecisionPlugin.convert_modules
+    def bind(self, zero: ZeRO, *, is_manual: bool) -> None:
+        """Leave gradients to the strategy's parallelism, whose engine has started."""
+        self._zero, self.gradient_access, self.is_manual = zero, zero.gradients, is_manual
+
+    @override
+    def convert_module(self, module: nn.Module) -> nn.Module:
+        return self._formats.convert_module(module)
+
+    def convert_modules(self, module: nn.Module, *fp8_args: Any, **fp8_options: Any) -> nn.Module:
+        """Check lightning-habana's arguments. The strategy converts layers to FP8 whenever a run starts."""
+        return self._formats.convert_modules(module, *fp8_args, **fp8_options)
+
+    @override
+    def convert_input(self, data: Any) -> Any:
+        return self._formats.convert_input(data)
+
+    @override
+    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+        return self._formats.forward_context()
 
     @override
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if is_overridden("backward", model):
-            with BackwardThroughEngine(self.gradient_access):
+            with BackwardThroughEngine(self._zero.gradients):
                 model.backward(tensor, *args, **kwargs)
         else:
-            self.gradient_access.backward(tensor, *args, **kwargs)
+            self._zero.gradients.backward(tensor, *args, **kwargs)
 
-    clip_gradients = Precision.clip_gradients  # Lightning's plugin for DeepSpeed ignores the call
+    @override
+    def clip_gradients(self, *args: Any, **kwargs: Any) -> None:
+        Precision.clip_gradients(self, *args, **kwargs)  # Lightning's plugin for DeepSpeed ignores the call
 
     @override
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        self.gradient_access.clip_by_norm(clip_val)
+        self._zero.clip_by_norm(optimizer, self.main_params(optimizer), clip_val)
 
     @override
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
-        self.gradient_access.clip_by_value(clip_val)
+        self._zero.clip_by_value(optimizer, self.main_params(optimizer), clip_val)

@@ -1,3 +1,5 @@
+"""Lets hooks see sharded gradients as whole ones."""
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,7 +11,7 @@ from .._lightning import Precision
 
 
 class GradientHooks(Precision):
-    """For an engine that shards gradients: runs the user's code that may read them within `gradient_access`."""
+    """Runs the user's code that may read gradients within `gradient_access`, for an engine that shards them."""
 
     gradient_access: Any = nullcontext()
     is_manual = False  # then the whole of `training_step` is such code

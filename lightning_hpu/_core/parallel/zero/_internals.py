@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
+from torch import Size, Tensor
 from torch._weights_only_unpickler import Unpickler
 
 WeightsOnlyUnpickler = Unpickler
@@ -25,6 +25,11 @@ def is_held_gathered(parameter: Tensor) -> bool:
     from deepspeed.runtime.zero.partition_parameters import DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR
 
     return hasattr(parameter, DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR)
+
+
+def whole_shape(parameter: Any) -> Size:
+    """Return the shape of a parameter, also while stage 3 keeps it empty."""
+    return Size(parameter.ds_shape if hasattr(parameter, "ds_id") else parameter.shape)
 
 
 @dataclass

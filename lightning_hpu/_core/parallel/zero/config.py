@@ -21,7 +21,7 @@ _OTHER_KEYS = {
 
 
 def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
-    """A copy without the `"auto"` entries of Transformers' configs: the Trainer or DeepSpeed's default decides."""
+    """Return a copy without the `"auto"` entries of Transformers' configs, which the Trainer or a default fills."""
     if not isinstance(config, dict):
         config = _parse(Path(config).expanduser())
     for section in _WITHOUT_DEFAULTS:
@@ -43,7 +43,7 @@ def read(config: str | os.PathLike[str] | dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_misspelt_keys(config: dict[str, Any]) -> None:
-    """DeepSpeed passes over a key that it does not know, at the top level and in a few sections."""
+    """Refuse a key that is close to a known one. DeepSpeed passes over it at the top level and in a few sections."""
     from deepspeed.runtime import config as module
 
     known = {value for name, value in vars(module).items() if name.isupper() and isinstance(value, str)}
@@ -56,7 +56,7 @@ def _refuse_misspelt_keys(config: dict[str, Any]) -> None:
 
 
 def validate(config: dict[str, Any]) -> None:
-    """By DeepSpeed's own rules, once the ranks are known."""
+    """Check a config by DeepSpeed's own rules, once the ranks are known."""
     from deepspeed.runtime.config import DeepSpeedConfig
     from pydantic import ValidationError
 
@@ -91,8 +91,12 @@ def _without_auto(value: Any) -> Any:
     return {key: _without_auto(item) for key, item in value.items() if item != "auto"}
 
 
+def stage_of(config: dict[str, Any]) -> int:
+    return int(config.get("zero_optimization", {}).get("stage", 0))
+
+
 def offload_device(config: dict[str, Any], what: str) -> str | None:
-    """Where `"optimizer"` or `"param"` is offloaded to, if anywhere."""
+    """Tell where `"optimizer"` or `"param"` is offloaded to, if anywhere."""
     zero = config.get("zero_optimization", {})
     if zero.get("cpu_offload" if what == "optimizer" else "cpu_offload_param"):  # the former spelling
         return "cpu"
@@ -120,6 +124,9 @@ def reconcile(config: dict[str, Any], trainer: Any) -> None:
         )
     if "train_batch_size" not in config:
         config.setdefault("train_micro_batch_size_per_gpu", 1)  # only for DeepSpeed's logs; the loader decides
+    if stage_of(config) == 1:
+        # With overlap it would average only the gradients that a step's last batch has added to.
+        config["zero_optimization"]["overlap_comm"] = False
     # Take the optimizer that the module returns, also when it steps on the host.
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)

@@ -1,7 +1,5 @@
-"""DeepSpeed steps a copy of the weights, which it takes once. This tells it what has changed in the model since."""
+"""Tells DeepSpeed what has changed in the model, since it steps a copy of the weights that it takes once."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,24 +11,19 @@ from lightning_hpu._core.parallel.zero import _internals
 
 
 class Edits:
+    """Carries edits of the model's weights over to the optimizer's copy."""
+
     def __init__(self, engine: Any) -> None:
         self._partitions = _internals.partitions(engine)
         self._parameters = dict(engine.module.named_parameters())
         self._frozen = {name for name, parameter in self._parameters.items() if not parameter.requires_grad}
-        self._trained = [parameter for parameter in self._parameters.values() if parameter.requires_grad]
         # Stages 1 and 2 have made the parameters views of a flat buffer.
         is_flat = engine.zero_optimization_stage() in (1, 2)
         self._views = [(p, p.data) for p in _internals.stepped_parameters(engine) if is_flat]
 
-    @contextmanager
-    def around_step(self) -> Iterator[None]:
+    def before_step(self) -> None:
         self._refuse_unfrozen()
         self.take()
-        # To DeepSpeed a parameter that was frozen midway has a gradient of zero, so momentum and decay would move it.
-        frozen = [(p, shards.whole(p).clone()) for p in self._trained if not p.requires_grad]
-        yield
-        for parameter, values in frozen:
-            shards.assign(parameter, values)
 
     @torch.no_grad()
     def take(self) -> None:
@@ -42,7 +35,7 @@ class Edits:
                 shards.take_changes(partition.master.data, partition.weights.data)
 
     def release(self) -> None:
-        """Before the model leaves the card."""
+        """Take the last edits and let go of the parameters, before the model leaves the card."""
         self.take()
         for parameter, _ in self._views:
             _internals.forget_engine(parameter)

@@ -1,4 +1,4 @@
-"""ZeRO keeps gradients in partitions of its own, and leaves `parameter.grad` empty. This fills it in for hooks."""
+"""Fills in `parameter.grad` for hooks, since ZeRO leaves it empty and keeps gradients in partitions of its own."""
 
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,6 +14,7 @@ from lightning_hpu._core import clipping
 from lightning_hpu._core.distributed.store import Exchange
 from lightning_hpu._core.parallel.shards import is_zero_partitioned
 from lightning_hpu._core.parallel.zero import _internals
+from lightning_hpu._core.parallel.zero.usage import Usage
 
 _GET, _SET = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _PATIENCE = timedelta(seconds=30)  # the ranks have just finished a backward pass together
@@ -25,22 +26,28 @@ class WholeGradients(TorchFunctionMode):
     `max_norm` is a limit that holds in every step, or 0.
     """
 
-    def __init__(self, engine: Any, max_norm: float) -> None:
+    def __init__(self, engine: Any, usage: Usage, max_norm: float) -> None:
         super().__init__()
-        self._engine, self._standing_max_norm = engine, max_norm
-        self._trained = {id(p): p for p in engine.module.parameters() if p.requires_grad}
+        self._engine, self._usage, self._standing_max_norm = engine, usage, max_norm
+        self._can_clip = engine.optimizer is not engine.basic_optimizer
+        self._trained = {id(p): p for p in _internals.stepped_parameters(engine)}
         self._exchange = Exchange("gradients", _PATIENCE)
         self._gathered: dict[int, Tensor] = {}
         self._max_norm = 0.0  # asked for in this step, and left to the engine unless a gradient is read
         self._has_gradients = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or not (func in (_GET, _SET) and self._is_partitioned_for_user(args[0])):
+        if torch.compiler.is_compiling() or not (func in (_GET, _SET) and self._is_stepped_for_user(args[0])):
             return func(*args, **(kwargs or {}))
-        gradient = self._read(args[0])
+        parameter, has_gradient = args[0], self._usage.has_gradient(args[0])
+        if func == _SET:
+            self._usage.note(*args)
+        if not self._is_partitioned(parameter) or not (has_gradient or (func == _SET and args[1] is not None)):
+            return func(*args)
+        gradient = self._read(parameter)
         if func == _GET:
             return gradient
-        self._gathered[id(args[0])] = torch.zeros_like(gradient) if args[1] is None else args[1]
+        self._gathered[id(parameter)] = torch.zeros_like(gradient) if args[1] is None else args[1]
         return None
 
     def backward(self, loss: Tensor, **options: Any) -> None:
@@ -54,7 +61,7 @@ class WholeGradients(TorchFunctionMode):
 
     def clip_by_norm(self, max_norm: float) -> None:
         self._max_norm = min(max_norm, self._max_norm or max_norm)
-        if self._gathered or not hasattr(self._engine.optimizer, "clip_grad"):
+        if self._gathered or not self._can_clip:
             self._apply_max_norm()
 
     def clip_by_value(self, limit: float) -> None:
@@ -72,19 +79,23 @@ class WholeGradients(TorchFunctionMode):
                 ' optimizer\'s step. Use `strategy="hpu_deepspeed_stage_3"` or `"hpu_fsdp"`.'
             )
         self._gathered, self._max_norm, self._has_gradients = {}, 0.0, False
+        self._usage.zero_grad(*args, **kwargs)
         stock(*args, **kwargs)
 
     def before_step(self) -> None:
         if self._standing_max_norm:
             self.clip_by_norm(self._standing_max_norm)
         self._write_back()
-        if hasattr(self._engine.optimizer, "clip_grad"):
-            self._engine.optimizer.clip_grad = self._max_norm
+        if self._can_clip:
+            _internals.set_max_norm(self._engine, self._max_norm)
         self._max_norm, self._has_gradients = 0.0, False
 
-    def _is_partitioned_for_user(self, tensor: Tensor) -> bool:
-        is_partitioned = self._has_gradients and id(tensor) in self._trained and self._engine.zero_optimization()
-        return is_partitioned and tensor.requires_grad and tensor.grad is None and _internals.is_called_by_user()
+    def _is_stepped_for_user(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._trained and _internals.is_called_by_user()
+
+    def _is_partitioned(self, parameter: Tensor) -> bool:
+        in_engine = self._has_gradients and self._engine.zero_optimization()
+        return in_engine and parameter.requires_grad and parameter.grad is None
 
     def _read(self, parameter: Tensor) -> Tensor:
         if not self._engine.is_gradient_accumulation_boundary():
@@ -121,7 +132,7 @@ class WholeGradients(TorchFunctionMode):
         if id(parameter) not in self._gathered:
             scaled = safe_get_full_grad(parameter)
             if scaled is None:  # frozen since, or unused
-                scaled = parameter.new_zeros(getattr(parameter, "ds_shape", parameter.shape))
+                scaled = parameter.new_zeros(_internals.whole_shape(parameter))
             self._gathered[id(parameter)] = scaled.float() / _internals.loss_scale(self._engine)
         return self._gathered[id(parameter)]
 
@@ -138,7 +149,7 @@ class WholeGradients(TorchFunctionMode):
 
 
 class BackwardThroughEngine(TorchFunctionMode):
-    """For a module's own `backward` hook, whose `loss.backward()` must go through the engine."""
+    """Sends the `loss.backward()` of a module's own `backward` hook through the engine."""
 
     def __init__(self, gradients: WholeGradients) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Outside its own layer a ZeRO-3 parameter is empty: its norm is 0, and clamping it does nothing. This refuses both."""
+"""Refuses to use a ZeRO-3 parameter outside its layer, where it is empty: its norm is 0, and clamping does nothing."""
 
 from typing import Any, NoReturn
 
@@ -60,7 +60,7 @@ class PartitionGuard(TorchFunctionMode):
         return self._sources.get(value) if self._sources and isinstance(value, Tensor) else None
 
     def _is_placeholder(self, value: Any) -> bool:
-        """Such as `load_state_dict` gets from us for a weight that has been loaded."""
+        """Tell whether this is the empty tensor that `load_state_dict` gets from us for a weight that is loaded."""
         return isinstance(value, Tensor) and not value.numel() and self._parameter_behind(value) is None
 
     def _check(self, value: Any, *, is_changed: bool) -> None:

@@ -19,7 +19,7 @@ _SETTINGS: Any = torch.utils.deterministic
 
 
 def contain() -> None:
-    """Call this once, as the plugin is imported."""
+    """Keep the settings across DeepSpeed's import. Call this once, as the plugin is imported."""
     around_import("deepspeed", _keeping_settings)
     # The state before an earlier import is lost. But only DeepSpeed turns the filling of new tensors off.
     came_first = "deepspeed.accelerator.hpu_accelerator" in sys.modules and not _SETTINGS.fill_uninitialized_memory

@@ -1,18 +1,22 @@
 """Starts DeepSpeed with its HPU back end, and prepares a model for its engine."""
 
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.parallel.shards import is_zero_partitioned
+from lightning_hpu._core.parallel.zero import mixed
+from lightning_hpu._core.parallel.zero.pretrained import transformers_aware
 
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 
@@ -31,14 +35,23 @@ def import_for_hpu() -> None:
     get_accelerator().apply_hpu_workarounds()  # its engine needs the variables that its import was denied
 
 
-def cast(model: nn.Module, dtype: torch.dtype) -> None:
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and not is_zero_partitioned(parameter):
-            parameter.data = parameter.data.to(dtype)
+@contextmanager
+def partitioning(config: dict[str, Any], remote_device: str | None, dtype: torch.dtype) -> Iterator[None]:
+    """Partition each layer for stage 3 as it is created, with weights of that type."""
+    import deepspeed
+    from deepspeed.runtime.zero.partition_parameters import DeepSpeedTensorOverride
+
+    on_card = [DeepSpeedTensorOverride.device]  # by default it would also round every new tensor, and so the buffers
+    with (
+        deepspeed.zero.Init(remote_device=remote_device, config_dict_or_path=config, tensor_overrides=on_card),
+        register_module_parameter_registration_hook(lambda _, __, parameter: mixed.cast(parameter, dtype)),
+        transformers_aware(config),
+    ):
+        yield
 
 
 def partition(model: nn.Module, config: dict[str, Any], remote_device: str | None) -> None:
-    """For stage 3, one parameter at a time. The engine would first put the whole model on the card."""
+    """Partition for stage 3, one parameter at a time. The engine would first put the whole model on the card."""
     import deepspeed
 
     partition_module = partial(deepspeed.zero.Init, remote_device=remote_device, config_dict_or_path=config)
