@@ -17,10 +17,12 @@ from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parameters import convert_parameters
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.pytorch._internals import ends_step, is_logging_step
+from lightning_hpu.pytorch._internals.sigterm import defer_sigterm
 
 __all__ = [
     "attention_calls",
     "convert_parameters",
+    "defer_sigterm",
     "ends_step",
     "find_whole",
     "gather_state_dict",

@@ -25,7 +25,7 @@ class ProcessError(RuntimeError):
 
 
 def for_ranks(environment: Mapping[str, str], count: int) -> list[dict[str, str]]:
-    """The environments of a new job on this host."""
+    """Make an environment for each rank of a new job on this host."""
     shared = {name: value for name, value in environment.items() if name not in _OF_A_JOB}
     if count == 1:
         return [shared]
@@ -39,7 +39,7 @@ def for_ranks(environment: Mapping[str, str], count: int) -> list[dict[str, str]
 def in_forks(
     function: Callable[[], T], environments: Sequence[Mapping[str, str]], seconds: float | None = None
 ) -> list[T]:
-    """One process for each environment, all at once. When one fails, all end."""
+    """Run `function` in one process for each environment, all at once. When one fails, all end."""
     if bridge.is_loaded():
         raise ValueError("The Gaudi bridge is loaded already, and would not survive a fork. Use `lightning-hpu`.")
     with tempfile.TemporaryDirectory() as folder:
@@ -62,7 +62,7 @@ def in_forks(
 
 def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Path) -> None:
     gc.freeze()  # a collection would copy every page of the parent
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the script starts as a new process would, without our handler
     os.environ.clear()
     os.environ.update(environment)
     result.write_bytes(pickle.dumps(function()))

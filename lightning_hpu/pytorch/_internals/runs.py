@@ -1,40 +1,10 @@
-"""What changes in one Trainer for the time of a run on several ranks."""
+"""Changes the connectors of one Trainer for the time of a run."""
 
-import signal
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lightning_hpu._core.patching import replaced
-
-from .._lightning import SIGTERMException
-
-_STEPS_WITHOUT_LOGGING = 50
-
-
-@contextmanager
-def agreeing_on_sigterm_at_logging_steps(trainer: Any) -> Iterator[None]:
-    """Lightning asks every rank in every step, and waits for the answer. Logging waits anyway, so ask then."""
-    signals, loop = trainer._signal_connector, trainer.fit_loop.epoch_loop
-    received = False
-
-    def note(*_: Any) -> None:
-        # No collective here, unlike in Lightning's handler: it could fall between any two of the step's own.
-        nonlocal received
-        if not received:
-            trainer.strategy.launcher.kill(signal.SIGTERM)
-        received = True
-        signals.received_sigterm = trainer.state.fn != "fit" or trainer.world_size == 1
-
-    def agree(_: Any) -> None:
-        between_steps = loop.batch_progress.current.ready % trainer.accumulate_grad_batches == 0
-        is_due = loop._batches_that_stepped % (trainer.log_every_n_steps or _STEPS_WITHOUT_LOGGING) == 0
-        if between_steps and is_due and trainer.strategy.reduce_boolean_decision(received, all=False):
-            signals.received_sigterm = True
-            raise SIGTERMException
-
-    with replaced(signals, "_sigterm_notifier_fn", note), replaced(loop, "_broadcast_sigterm_tensor", agree):
-        yield
 
 
 @contextmanager
@@ -56,7 +26,10 @@ def calling_when_the_host_waits(trainer: Any, action: Callable[[], None]) -> Ite
 
 
 def restoring_with(trainer: Any, weights_only: bool | None) -> AbstractContextManager[Any]:
-    """Lightning forgets this argument for a strategy that restores its checkpoint after the set-up."""
+    """Restore the checkpoint with this `weights_only`.
+
+    Lightning forgets the argument for a strategy that restores its checkpoint after the set-up.
+    """
 
     def restore(stock: Callable[..., None], path: Any, *_: Any) -> None:
         stock(path, weights_only)

@@ -10,7 +10,7 @@ from typing_extensions import override
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.patching import replaced
 
-from .._internals import runs, unequal
+from .._internals import runs, sigterm, unequal
 from .._lightning import (
     MisconfigurationException,
     MultiProcessingLauncher,
@@ -52,7 +52,7 @@ def _run_on_rank(trainer: Any, function: Callable[..., Any], /, *args: Any, **kw
         return function(*args, **kwargs)
     weights_only = inspect.signature(function).bind(*args, **kwargs).arguments.get("weights_only")
     with (
-        runs.agreeing_on_sigterm_at_logging_steps(trainer),
+        sigterm.agreeing_on_sigterm(trainer),
         runs.restoring_with(trainer, weights_only),
         unequal.keeping_ranks_together(trainer),
     ):

@@ -1,8 +1,6 @@
 """Keeps one checkpoint from which a stopped run goes on as if it had never stopped."""
 
 import pickle
-import signal
-import threading
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_hpu.utilities import ends_step, find_whole, is_logging_step, replacing
+from lightning_hpu.utilities import defer_sigterm, ends_step, find_whole, is_logging_step, replacing
 
 from .. import migration
 from ..errors import RecipeError
@@ -27,26 +25,25 @@ class LastCheckpoint(Checkpoint):
 
     def __init__(self, path: Path, every_n_steps: int) -> None:
         self.path, self.every_n_steps = path, every_n_steps
-        self._received_sigterm = False
         self._saved_step = 0
+
+    @override
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            self._has_sigterm = defer_sigterm(trainer)
 
     @override
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_step = trainer.global_step
-        if threading.current_thread() is threading.main_thread():  # Lightning puts the old handler back afterwards
-            signal.signal(signal.SIGTERM, self._note_sigterm)
-
-    def _note_sigterm(self, *_: Any) -> None:
-        self._received_sigterm = True
 
     @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not ends_step(trainer):
             return
         is_due = bool(self.every_n_steps) and trainer.global_step % self.every_n_steps == 0
-        # Asking the other ranks makes the host wait, so it is done when the host waits anyway.
+        # Asking makes the hosts wait for each other, so it is done when they wait anyway.
         can_ask = trainer.world_size == 1 or is_due or is_logging_step(trainer)
-        must_stop = can_ask and trainer.strategy.reduce_boolean_decision(self._received_sigterm, all=False)
+        must_stop = can_ask and self._has_sigterm()
         if is_due or must_stop or is_last_step(trainer):
             self._save(trainer)
         if must_stop:

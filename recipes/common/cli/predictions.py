@@ -1,8 +1,6 @@
 """`predictions.jsonl`: written as results come, delivered in input order, continued after an interruption."""
 
 import json
-import signal
-import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
+
+from lightning_hpu.utilities import defer_sigterm
 
 from .. import models
 from ..data import TextDataModule
@@ -79,13 +79,13 @@ class PredictionWriter(Callback):
     def __init__(self, path: Path, *, resume: bool = False) -> None:
         self.path, self.resume = path, resume
         self.file: PredictionFile | None = None
-        self._received_sigterm = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         """Before the loader is made, which leaves out what an interrupted run has done."""
         if stage != "predict":
             return
+        self._has_sigterm = defer_sigterm(trainer)
         self.file = PredictionFile(self.path, resume=self.resume) if trainer.is_global_zero else None
         finished = trainer.strategy.broadcast(self.file.done if self.file else set())
         if (data := _data(trainer)) is not None:
@@ -102,8 +102,6 @@ class PredictionWriter(Callback):
                 job_path(self.path.parent),
                 json.dumps(describe_job(trainer.lightning_module, _data(trainer), trainer.ckpt_path)),
             )
-        if threading.current_thread() is threading.main_thread():  # Lightning puts the old handler back afterwards
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_received_sigterm", True))
 
     @override
     def on_predict_batch_end(
@@ -111,11 +109,10 @@ class PredictionWriter(Callback):
     ) -> None:
         if (data := _data(trainer)) is not None:
             outputs = {data.input_position(position): result for position, result in outputs.items()}
-        of_ranks = gather((outputs, self._received_sigterm))
+        of_ranks = gather(outputs)
         if self.file is not None:
-            self.file.add({position: result for results, _ in of_ranks for position, result in results.items()})
-        if any(must_stop for _, must_stop in of_ranks):
-            trainer.strategy.barrier()
+            self.file.add({position: result for results in of_ranks for position, result in results.items()})
+        if self._has_sigterm():
             raise SIGTERMException
 
     @override

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import threading
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +17,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
 from lightning_hpu import HPUCheckpointIO
-from lightning_hpu.utilities import restart_with_gaudi_settings, use_default_switches
+from lightning_hpu.utilities import defer_sigterm, restart_with_gaudi_settings, use_default_switches
 
 from .. import models
 from ..data import TextDataModule
@@ -161,11 +160,15 @@ class RecipeCLI(RecipeOptions):
 
 
 class _EndOnSigterm(Callback):
-    """Lightning only notes the signal, and an evaluation has nothing to save."""
+    """Ends an evaluation after the same batch on every rank. It has nothing to save."""
 
     @override
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_sigterm = defer_sigterm(trainer)
 
-    on_test_start = on_validation_start
+    @override
+    def on_validation_batch_end(self, *_: Any, **__: Any) -> None:
+        if self._has_sigterm():
+            raise SIGTERMException
+
+    on_test_batch_end = on_validation_batch_end
