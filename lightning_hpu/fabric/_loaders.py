@@ -1,4 +1,4 @@
-"""How batches reach a card under Fabric, whose own loaders and `to_device` never ask the strategy.
+"""Moves and shares the batches of Fabric's loaders, since they and `to_device` never ask the strategy.
 
 Fabric does not wait for a copy, and the bridge may read the source long after the call has returned. Fabric also
 takes no loader but a `DataLoader`.
@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from lightning_hpu._core.distributed.loaders import LoopReader
 from lightning_hpu.data import StaticLoader
 
 from . import _internals
@@ -19,25 +21,34 @@ from .strategies.card_hooks import CardHooks
 
 
 class StrategyLoader(FabricDataLoader):
-    """Has the strategy move each batch to `device`, unless that is None."""
+    """Has the strategy move each batch to `device`, unless that is None, and keeps the ranks together in training."""
 
     def __init__(self, loader: Any, strategy: Strategy, device: torch.device | None) -> None:
         super().__init__(loader)
         self._strategy, self._target = strategy, device
+        self._reader: LoopReader | None = None
+        has_ranks = dist.is_initialized() and dist.get_world_size() > 1
+        if has_ranks and isinstance(strategy, CardHooks) and not isinstance(loader, StaticLoader):
+            calls = functools.partial(getattr, strategy, "training_calls")
+            self._reader = LoopReader(loader, calls, needs_all_ranks=strategy.shards_weights)
 
     @property
     def device(self) -> torch.device | None:
         return self._target
 
     def __getattr__(self, name: str) -> Any:
-        """Fabric copies only the loader's attributes, which leaves out `set_epoch` and `state_dict`."""
+        """Give the loader's methods, such as `set_epoch` and `state_dict`. Fabric copies only its attributes."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._dataloader, name)
 
+    def __len__(self) -> int:
+        return super().__len__() if self._reader is None else len(self._reader)
+
     def __iter__(self) -> Iterator[Any]:
         loader: Any = self._dataloader
-        for batch in loader.next_epoch() if isinstance(loader, StaticLoader) else super().__iter__():
+        batches = loader.next_epoch() if isinstance(loader, StaticLoader) else super().__iter__()
+        for batch in batches if self._reader is None else self._reader.read(batches):
             if self._target is not None:
                 batch = self._strategy.batch_to_device(batch, self._target)
             if isinstance(self._strategy, CardHooks):

@@ -1,59 +1,17 @@
-"""Keeps ranks together whose data has unequal lengths, as iterable data that shards itself has."""
+"""Keeps ranks together that evaluate unequal numbers of batches, as iterable data that shards itself gives them."""
 
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
 from lightning_hpu._core.distributed import interception
 from lightning_hpu._core.distributed.store import Exchange
 
-_MOST_COUNTED, _COUNTING_SECONDS = 1000, 5.0  # what is left of a stream may be endless
-_END = object()
-
-
-def until_shortest(batches: Iterator[Any], exchange: Exchange, *, is_new_epoch: bool) -> Iterator[Any]:
-    """This rank's training batches, for as long as every rank has one."""
-    is_first = is_new_epoch
-    while True:
-        batch = next(batches, _END)
-        present = exchange.gather(batch is not _END)
-        if not all(present):
-            break
-        is_first = False
-        yield batch
-    if any(present):
-        if is_first:
-            refuse_empty_rank(present.index(False))
-        report_left(exchange.gather("0" if batch is _END else _count_with_one_taken(batches)))
-
-
-def refuse_empty_rank(rank: int) -> NoReturn:
-    raise MisconfigurationException(
-        f"Rank {rank} has no training batches, and each step needs all ranks. Split the data into at least as many"
-        " parts as there are ranks."
-    )
-
-
-def report_left(counts: Sequence[int | str]) -> None:
-    left = ", ".join(f"{count} on rank {rank}" for rank, count in enumerate(counts) if str(count) != "0")
-    rank_zero_warn(f"The ranks' training data is unequal, so an epoch ends with the shortest. Batches left: {left}.")
-
-
-def _count_with_one_taken(batches: Iterator[Any]) -> str:
-    count, deadline = 1, time.monotonic() + _COUNTING_SECONDS
-    for _ in batches:
-        count += 1
-        if count >= _MOST_COUNTED or time.monotonic() > deadline:
-            return f"at least {count}"
-    return str(count)
-
 
 class Evaluation:
-    """One pass over some loaders, in which every rank runs all of its own batches.
+    """Follows one pass over some loaders, in which every rank runs all of its own batches.
 
     Once a rank has run out, a collective in another's step would wait for ever. So it is refused, on all ranks.
 
@@ -80,7 +38,7 @@ class Evaluation:
         self._after_loader = after_loader
         for of_ranks in counts:
             if needs_all_ranks and _are_known_to_differ(of_ranks):
-                _refuse_sharded(f"The ranks have {[list(own) for own in zip(*counts, strict=True)]} batches")
+                refuse_sharded(f"The ranks have {[list(own) for own in zip(*counts, strict=True)]} batches")
 
     def before_step(self, loader: int) -> None:
         while self._loader < loader:
@@ -110,7 +68,7 @@ class Evaluation:
         if self._steps == 0:
             self._had_batch = present
         if self._have_parted and self._needs_all_ranks:
-            _refuse_sharded(f"Rank {present.index(False)} has {self._steps} batches and others have more")
+            refuse_sharded(f"Rank {present.index(False)} has {self._steps} batches and others have more")
 
     def _finish_loader(self) -> None:
         if not self._have_parted:
@@ -138,7 +96,7 @@ def _are_known_to_differ(counts: Sequence[float | None]) -> bool:
     return None not in counts and len(set(counts)) > 1
 
 
-def _refuse_sharded(finding: str) -> NoReturn:
+def refuse_sharded(finding: str) -> NoReturn:
     raise MisconfigurationException(
         f"{finding}, but with sharded weights each step needs all of them, and one would wait forever. Load the data"
         ' with `StaticLoader` or a `DistributedSampler`, which pad, or use `strategy="hpu_deepspeed_stage_2"`.'

@@ -20,6 +20,7 @@ class CardHooks(OnCard, Strategy):
     """Goes before one of Fabric's strategies in the list of bases."""
 
     precision_class: Any = HPUPrecision
+    training_calls = 0  # backward passes and optimizer steps, by which a loader learns that it trains
     _is_announced = False
 
     # Set-up
@@ -76,6 +77,7 @@ class CardHooks(OnCard, Strategy):
     @functools.wraps(Strategy.backward)
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         stock = super().backward
+        self.training_calls += 1
         self.parallelism.backward(tensor, lambda loss: stock(loss, module, *args, **kwargs), averages_at_once=True)
 
     @override
@@ -103,6 +105,7 @@ class CardHooks(OnCard, Strategy):
     @override
     def optimizer_step(self, optimizer: Any, **kwargs: Any) -> Any:
         stock, given = super().optimizer_step, kwargs.pop("closure", None)
+        self.training_calls += 1
         self.runtime.check_optimizers(self.parallelism.optimizers)  # only now are they all known
         output = self.parallelism.step(
             optimizer, given, lambda closure: stock(optimizer, **kwargs, **({"closure": closure} if closure else {}))

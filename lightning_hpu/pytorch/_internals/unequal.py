@@ -1,7 +1,6 @@
-"""Connects Lightning's loops to the handling of unequal data."""
+"""Connects the Trainer to the handling of unequal data. Its loops stay as they are where the data is equal."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,74 +9,55 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import IterableDataset
 
-from lightning_hpu._core.distributed import unequal
+from lightning_hpu._core.distributed import loaders, unequal
 from lightning_hpu._core.distributed.store import Exchange
 from lightning_hpu._core.patching import replaced
-from lightning_hpu.data import StaticLoader
 
-from .._lightning import ResultMetric, Sync, sized_len
+from .._lightning import ResultMetric, Sync
 
 
 @contextmanager
 def keeping_ranks_together(trainer: Any) -> Iterator[None]:
+    """Compare the ranks' lengths of each loader that the Trainer prepares, and step in where they may differ."""
     exchange = Exchange("batches")
+    attached: set[Any] = set()
+
+    def prepare(stock: Callable[..., Any], loader: Any, shuffle: bool, mode: Any) -> Any:
+        loader = stock(loader, shuffle, mode)
+        if mode == "train":
+            return loaders.for_training(loader, exchange)
+        lengths = loaders.Lengths(loader, exchange)
+        if lengths.are_equal:
+            return loader
+        loop = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer._active_loop
+        if loop not in attached:
+            attached.add(loop)
+            _Evaluating(loop, exchange).attach(stack)
+        is_empty_alone = any(lengths.stated) and not lengths.stated[trainer.global_rank]
+        return _NoBatches(max(lengths.stated)) if is_empty_alone else loader
+
     with ExitStack() as stack:
         if trainer.world_size > 1:
-            _Training(trainer, exchange).attach(stack)
-            epochs = trainer.fit_loop.epoch_loop
-            for loop in (epochs.val_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-                _Evaluating(loop, exchange).attach(stack)
+            stack.enter_context(replaced(trainer._data_connector, "_prepare_dataloader", prepare))
         yield
 
 
-def _length(loader: Any) -> float | None:
-    """None if only reading can tell. Iterable data that shards itself often gives the length of the whole."""
-    length = sized_len(loader)
-    if isinstance(loader, StaticLoader):  # all ranks get equally many
-        return math.inf if length is None else length
-    return None if isinstance(getattr(loader, "dataset", loader), IterableDataset) else length
+class _NoBatches(IterableDataset[Any]):
+    """Stands for an empty loader, whose length would make Lightning skip the hooks that the other ranks count on."""
 
+    def __init__(self, stated_length: int) -> None:
+        self._stated_length = stated_length
 
-class _Training:
-    def __init__(self, trainer: Any, exchange: Exchange) -> None:
-        self._trainer, self._loop, self._exchange = trainer, trainer.fit_loop, exchange
+    def __len__(self) -> int:
+        return self._stated_length
 
-    def attach(self, stack: ExitStack) -> None:
-        stack.enter_context(replaced(self._loop, "setup_data", self._setup_data))
-        stack.enter_context(replaced(self._loop.epoch_loop, "on_run_start", self._start_epoch))
-
-    def _setup_data(self, stock: Callable[[], None]) -> None:
-        """Lengths are made equal this early because schedulers are built from them."""
-        loop, trainer, before = self._loop, self._trainer, self._loop._data_fetcher
-        stock()
-        if loop._data_fetcher is before:
-            return
-        counts = self._exchange.gather(loop.max_batches)
-        shortest = min(counts)
-        if shortest == max(counts) or math.inf in counts:
-            return
-        if shortest == 0:
-            unequal.refuse_empty_rank(counts.index(0))
-        unequal.report_left([count - shortest for count in counts])
-        loop._combined_loader.limits = [min(limit, shortest) for limit in loop._combined_loader.limits]
-        loop.max_batches = loop._data_fetcher.length = shortest
-        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
-            trainer.val_check_batch = max(1, int(shortest * trainer.val_check_interval))
-
-    def _start_epoch(self, stock: Callable[[Any], None], fetcher: Any) -> None:
-        stock(fetcher)
-        if None not in map(_length, fetcher.combined_loader.flattened):
-            return
-        prefetched = getattr(fetcher, "batches", [])
-        is_new_epoch = self._loop.epoch_loop.batch_progress.current.ready == 0
-        own = itertools.chain(prefetched, iter(fetcher.iterator.__next__, None))  # its own `__iter__` starts again
-        fetcher.iterator = unequal.until_shortest(own, self._exchange, is_new_epoch=is_new_epoch)
-        if fetcher.length is None and hasattr(fetcher, "batches"):
-            fetcher.batches = list(itertools.islice(fetcher.iterator, 1))
-            fetcher.done = not fetcher.batches
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
 
 
 class _Evaluating:
+    """Has one of the Trainer's loops for validation, testing or prediction report to an `Evaluation`."""
+
     def __init__(self, loop: Any, exchange: Exchange) -> None:
         self._loop, self._exchange = loop, exchange
         self._is_predicting = loop is loop.trainer.predict_loop
@@ -86,47 +66,36 @@ class _Evaluating:
 
     def attach(self, stack: ExitStack) -> None:
         step = "_predict_step" if self._is_predicting else "_evaluation_step"
-        hooks: dict[str, Any] = {
-            "setup_data": self._setup_data,
-            "on_run_start": self._start,
-            step: self._step,
-            "on_run_end": self._end,
-        }
+        hooks: dict[str, Any] = {"on_run_start": self._start, step: self._step, "on_run_end": self._end}
         if not self._is_predicting:  # it reduces the metrics, at moments that depend on this rank's own batches
             hooks["_store_dataloader_outputs"] = lambda _: None
         for name, hook in hooks.items():
             stack.enter_context(replaced(self._loop, name, hook))
         stack.callback(lambda: self._evaluation and self._evaluation.release())
 
-    def _setup_data(self, stock: Callable[[], None]) -> None:
-        stock()
-        loop, combined = self._loop, self._loop._combined_loader
-        if combined is None:
-            return
-        lengths = [_length(loader) for loader in combined.flattened]
-        pairs = zip(lengths, loop.max_batches, strict=False)
+    def _count_batches(self) -> list[Any]:
+        """List every rank's number of batches, for each loader."""
+        combined = self._loop._combined_loader
+        pairs = zip(map(loaders.true_length, combined.flattened), self._loop.max_batches, strict=True)
         own = [None if length is None else min(length, limit) for length, limit in pairs]
         of_ranks = self._exchange.gather(own)
-        self._counts = list(zip(*of_ranks, strict=False))
-        if combined._mode != "sequential":  # the loaders are read side by side, as one
-            are_equal = None not in own and all(counts == own for counts in of_ranks)
-            self._counts = [[math.inf if are_equal else None]]
-        if loop.skip and any(map(any, of_ranks)):  # this rank has no batch, but the others count on its hooks
-            limits = loop.max_batches if self._is_predicting else loop._max_batches
-            limits[:] = [1] * len(limits)
+        if combined._mode == "sequential":
+            return list(zip(*of_ranks, strict=True))
+        are_equal = None not in own and all(counts == own for counts in of_ranks)
+        return [[math.inf if are_equal else None]]  # the loaders are read side by side, as one
 
     def _start(self, stock: Callable[[], None]) -> None:
         strategy = self._loop.trainer.strategy
+        self._counts = self._count_batches()
         self._evaluation = unequal.Evaluation(
             self._counts,
             self._exchange,
             strategy.root_device.type,
-            needs_all_ranks=getattr(strategy, "shards_weights", False),
+            needs_all_ranks=strategy.parallelism.shards_weights,
             after_loader=self._store_metrics,
         )
         stock()
-        if self._loop.trainer.state.fn == "fit":
-            strategy.share_buffers()  # after the hooks, which may have swapped averaged ones in
+        strategy.share_buffers_if_due()  # a rank without batches makes no step
 
     def _step(self, stock: Callable[..., None], batch: Any, batch_idx: int, dataloader_idx: int, *rest: Any) -> None:
         self._evaluation.before_step(dataloader_idx)
@@ -147,7 +116,7 @@ class _Evaluating:
 
 
 def _add_missing_metrics(loop: Any) -> None:
-    """A rank without batches has logged nothing, yet must join in reducing what the others have logged."""
+    """Add an empty metric for each that only other ranks have logged, since all ranks must join in reducing it."""
     trainer, results = loop.trainer, loop._results
     own = {
         key: (dataclasses.replace(metric.meta, _sync=None), metric.is_tensor)

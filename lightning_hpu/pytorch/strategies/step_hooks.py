@@ -20,6 +20,7 @@ class StepHooks(Strategy):
     """Goes before one of Lightning's strategies in the list of bases."""
 
     parallelism: Parallelism
+    _are_buffers_due = False
 
     @cached_property
     def runtime(self) -> Runtime:
@@ -61,6 +62,22 @@ class StepHooks(Strategy):
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0, before validation and after training."""
         self.parallelism.share_buffers()
+
+    def share_buffers_if_due(self) -> None:
+        """Share the buffers once for each validation within `fit`, after the hooks that may swap averaged ones in."""
+        if self._are_buffers_due:
+            self._are_buffers_due = False
+            self.share_buffers()
+
+    @override
+    def on_validation_start(self) -> None:
+        assert self.lightning_module is not None
+        self._are_buffers_due = self.lightning_module.trainer.state.fn == "fit"
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self.share_buffers_if_due()
+        return super().validation_step(*args, **kwargs)
 
     @override
     def on_train_end(self) -> None:

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from torch.nn import functional as F
+
+from tests.conformance.bench import Stream
+from tests.fabric import loops
+from tests.models import assert_same_weights, batches, loader, rank
+
+SHARES = batches(1, of_rank=0), batches(5, of_rank=1)
+
+
+def set_up(strategy):
+    fabric = loops.fabric(strategy)
+    net, optimizer = loops.model_and_optimizer()
+    return fabric, net, *fabric.setup(net, optimizer)
+
+
+def in_plain_pytorch(epochs):
+    net, optimizer = loops.model_and_optimizer()
+    joined = SHARES[0] + SHARES[1]
+    for pair in epochs * list(zip(joined[::2], joined[1::2], strict=True)):
+        (sum(F.mse_loss(net(x), y) for x, y in pair) / 2).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return net
+
+
+@pytest.mark.hpu(ranks=2)
+def test_training_shares_the_batches_and_evaluation_keeps_its_own():
+    for wrap in (Stream, list):
+        fabric, net, model, optimizer = set_up("hpu_fast_ddp")
+        data = fabric.setup_dataloaders(loader(wrap(SHARES[rank()])), use_distributed_sampler=False)
+        for _ in range(2):
+            for x, y in data:
+                fabric.backward(F.mse_loss(model(x), y))
+                optimizer.step()
+                optimizer.zero_grad()
+            assert sum(1 for _ in data) == len(SHARES[rank()])
+            if rank() == 1:  # alone
+                assert sum(1 for _ in data) == 5
+        assert_same_weights(net, in_plain_pytorch(2), atol=loops.FUSED_EPS)
+
+    data = fabric.setup_dataloaders(loader(SHARES[rank()]), use_distributed_sampler=False)
+    assert len(data) == len(SHARES[rank()])
+    with pytest.raises(MisconfigurationException, match=r"train on \[1, 5\] batches.*`len`"):
+        for x, y in data:
+            fabric.backward(F.mse_loss(model(x), y))
+    fabric.barrier()
+
+
+@pytest.mark.hpu(ranks=2)
+def test_what_would_wait_for_ever_is_refused():
+    fabric, _, model, _ = set_up("hpu_fsdp")
+    empty, unequal = fabric.setup_dataloaders(loader(Stream([])), loader(Stream(SHARES[rank()])))
+    with pytest.raises(MisconfigurationException, match="has no batches"):
+        next(iter(empty))
+    with torch.no_grad():
+        assert not list(empty)
+        with pytest.raises(MisconfigurationException, match=r"Rank 0 has run out.*sharded weights"):
+            for x, _ in unequal:
+                model(x)
+    fabric.barrier()
