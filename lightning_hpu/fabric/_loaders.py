@@ -28,7 +28,7 @@ class StrategyLoader(FabricDataLoader):
         self._strategy, self._target = strategy, device
         self._reader: LoopReader | None = None
         has_ranks = dist.is_initialized() and dist.get_world_size() > 1
-        if has_ranks and isinstance(strategy, CardHooks) and not isinstance(loader, StaticLoader):
+        if has_ranks and isinstance(strategy, CardHooks):
             calls = functools.partial(getattr, strategy, "training_calls")
             self._reader = LoopReader(loader, calls, needs_all_ranks=strategy.shards_weights)
 

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -31,11 +33,14 @@ def test_training_shares_the_batches_and_evaluation_keeps_its_own():
     for wrap in (Stream, list):
         fabric, net, model, optimizer = set_up("hpu_fast_ddp")
         data = fabric.setup_dataloaders(loader(wrap(SHARES[rank()])), use_distributed_sampler=False)
+        samples = iter(fabric.setup_dataloaders(loader(), use_distributed_sampler=False))
         for _ in range(2):
             for x, y in data:
                 fabric.backward(F.mse_loss(model(x), y))
                 optimizer.step()
                 optimizer.zero_grad()
+                if rank() == 0:  # alone, between the steps
+                    next(samples)
             assert sum(1 for _ in data) == len(SHARES[rank()])
             if rank() == 1:  # alone
                 assert sum(1 for _ in data) == 5
@@ -45,6 +50,12 @@ def test_training_shares_the_batches_and_evaluation_keeps_its_own():
     assert len(data) == len(SHARES[rank()])
     with pytest.raises(MisconfigurationException, match=r"train on \[1, 5\] batches.*`len`"):
         for x, y in data:
+            fabric.backward(F.mse_loss(model(x), y))
+
+    data = fabric.setup_dataloaders(loader(Stream(batches(3 + 5 * rank()))))
+    with pytest.raises(MisconfigurationException, match="has begun a new epoch before the others"):
+        endless = itertools.chain.from_iterable(itertools.repeat(data))
+        for _, (x, y) in zip(endless, endless, strict=True):
             fabric.backward(F.mse_loss(model(x), y))
     fabric.barrier()
 

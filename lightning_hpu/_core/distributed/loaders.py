@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -131,17 +131,20 @@ class _StatefulSharedLoader(SharedLoader):
 class LoopReader:
     """Reads a loader for a hand-written loop, which does not say whether it trains or evaluates.
 
-    A batch is read together with the other ranks if the loop has trained on the one before. Other batches are
-    this rank's own, so an evaluation loses none, and one rank may read a loader alone.
+    A batch is read together with the other ranks if the loop has trained on the one before, which means before it took
+    a batch from any other loader. Other batches are this rank's own, so an evaluation loses none, and one rank may
+    read a loader alone.
 
     Args:
         training_calls: Gives the number of backward passes and optimizer steps that this rank has made.
         needs_all_ranks: Each step is a collective, as it is with sharded weights.
     """
 
+    _latest: ClassVar["_Use | None"] = None  # of the batch that any loader of this process gave last
+
     def __init__(self, loader: Any, training_calls: Callable[[], int], *, needs_all_ranks: bool) -> None:
         self._loader, self._training_calls, self._needs_all_ranks = loader, training_calls, needs_all_ranks
-        self._exchange = Exchange("surplus")
+        self._exchange = _LoopExchange("surplus")
         self._steps: int | None = None  # of an epoch, once it is known that the loader trains
         self._has_given_own_length = False
 
@@ -158,10 +161,13 @@ class LoopReader:
         if (batch := next(batches, _END)) is _END:
             self._refuse_empty_training()
         while batch is not _END:
-            calls, collectives = self._training_calls(), _collectives()
+            if LoopReader._latest is not None:
+                LoopReader._latest.end()
+            use = LoopReader._latest = _Use(self._training_calls)
             yield batch
-            trains = self._training_calls() > calls and torch.is_grad_enabled()
-            gathers_weights = self._needs_all_ranks and _collectives() > collectives
+            use.end()
+            trains = use.has_trained and torch.is_grad_enabled()
+            gathers_weights = self._needs_all_ranks and use.has_made_collective
             if lengths is None and (trains or gathers_weights):
                 lengths = Lengths(self._loader, self._exchange)
                 if trains:
@@ -187,12 +193,41 @@ class LoopReader:
     def _refuse_empty_training(self) -> None:
         """Refuse an empty loader that seems to be for training. This rank would make no step to share batches in."""
         may_be_resumed = hasattr(self._loader, "load_state_dict") and sized_len(self._loader) != 0
-        if torch.is_grad_enabled() and not self._training_calls() and not may_be_resumed:
+        is_empty_on_all_ranks = isinstance(self._loader, StaticLoader)
+        if torch.is_grad_enabled() and not (self._training_calls() or may_be_resumed or is_empty_on_all_ranks):
             raise MisconfigurationException(
                 f"Rank {dist.get_rank()} has no batches, and each training step needs all ranks. Split the data into"
                 " at least as many parts as there are ranks. If this loader does not train, read it within"
                 " `torch.no_grad()`."
             )
+
+
+class _Use:
+    """Notes what a loop does with one batch, until it takes the next."""
+
+    def __init__(self, training_calls: Callable[[], int]) -> None:
+        self.has_trained = self.has_made_collective = False
+        self._training_calls: Callable[[], int] | None = training_calls
+        self._before = training_calls(), _collectives()
+
+    def end(self) -> None:
+        if self._training_calls is not None:
+            self.has_trained = self._training_calls() > self._before[0]
+            self.has_made_collective = _collectives() > self._before[1]
+            self._training_calls = None
+
+
+class _LoopExchange(Exchange):
+    """Refuses ranks that are in different epochs: one then sends its lengths, and another its count of batches."""
+
+    def gather(self, value: Any) -> list[Any]:
+        values = super().gather(value)
+        if len(set(map(type, values))) > 1:
+            raise MisconfigurationException(
+                "A rank has begun a new epoch before the others, since the ranks have unequal numbers of batches and"
+                f" the loop takes several before it trains on them. {surplus.REMEDY}"
+            )
+        return values
 
 
 def _collectives() -> int:

@@ -36,7 +36,7 @@ class Exchange:
         self._turn = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Exchange, (self._topic, self._timeout)  # a copy opens its own connection
+        return type(self), (self._topic, self._timeout)  # a copy opens its own connection
 
     @cached_property
     def _store(self) -> Any:
