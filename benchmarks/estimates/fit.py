@@ -11,6 +11,7 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from lightning_hpu.diagnostics import timing
+from lightning_hpu.diagnostics.cards import CARDS
 from lightning_hpu.diagnostics.work import Work, of_collective
 
 from .architectures import CONFIGS
@@ -57,7 +58,7 @@ def cases() -> list[Case]:
 
 def _seconds(case: Case, fit: timing.Fit) -> float:
     row, work = case
-    return timing.total(timing.seconds_by_part(work, timing.CARDS[row.card], fit, is_replayed=bool(row.hpu_graphs)))
+    return timing.total(timing.seconds_by_part(work, CARDS[row.card], fit, is_replayed=bool(row.hpu_graphs)))
 
 
 def _images(row: Row) -> int:
@@ -97,7 +98,7 @@ def error_table() -> str:
     groups: dict[str, list[tuple[Row, float]]] = {}
     for row, seconds in left_out():
         kind = "images" if "image" in row.task else f"text, {'training' if 'train' in row.task else 'generation'}"
-        groups.setdefault(f"{timing.CARDS[row.card].name}, {kind}", []).append((row, seconds))
+        groups.setdefault(f"{CARDS[row.card].name}, {kind}", []).append((row, seconds))
     groups = {**dict(sorted(groups.items())), "All": [pair for pairs in groups.values() for pair in pairs]}
     lines = ["| Rows | Count | Within 25% | Within the range | Median error |", "|---|---|---|---|---|"]
     for name, pairs in groups.items():
@@ -113,6 +114,6 @@ if __name__ == "__main__":
     if parser.parse_args().recount:
         counted = [json.dumps([float(f"{x:.5g}") for x in astuple(_count(_setting(row)))]) for row in rows()]
         _COUNTS.write_text("[\n" + ",\n".join(counted) + "\n]\n", encoding="utf-8")
-    for name in timing.CARDS:
+    for name in timing.FITS:
         print(f'"{name}": Fit({", ".join(f"{value:.3g}" for value in fitted(cases(), name))}),')
     print(error_table())

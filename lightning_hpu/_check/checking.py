@@ -15,13 +15,13 @@ from lightning_hpu._check.ranks import RankComparison
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge, default_compile
+from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics import errors
 from lightning_hpu.diagnostics.report import Finding, Report, in_units
 from lightning_hpu.diagnostics.source_lines import Locator
 from lightning_hpu.diagnostics.watch import Watch
 from lightning_hpu.pytorch.callbacks.check import conclude
-from lightning_hpu.pytorch.callbacks.recompilation import named_tensors
 
 _EVALUATION_LIMITS = ("limit_val_batches", "limit_test_batches", "limit_predict_batches")
 _BACKENDS = ("hpu_backend", "eager", "aot_eager")

@@ -19,13 +19,13 @@ from lightning_hpu._check.meter import Meter
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge
+from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.kernels.attention_inputs import Attention
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.diagnostics.estimate import Estimate
 from lightning_hpu.pytorch._internals import ends_step, evaluate_without_inference_mode
-from lightning_hpu.pytorch.callbacks.recompilation import named_tensors
 
 _STEPS = 3  # the first makes the optimizer's state, and ZeRO 3 prefetches from the second
 _PLAIN_EAGER = (

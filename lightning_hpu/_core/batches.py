@@ -41,7 +41,7 @@ class BatchGuard:
 
     def move(self, batch: Any, move: Callable[[Any], Any]) -> Any:
         """Return `move(batch)`. What that leaves on the host, or converts, is not judged."""
-        given = {path: tensor for path, tensor in _tensors(batch) if tensor.is_cpu}
+        given = {path: tensor for path, tensor in named_tensors(batch) if tensor.is_cpu}
         doubles = {path: tensor for path, tensor in given.items() if _has_values(tensor, torch.float64)}
         wide = [path for path, tensor in given.items() if _exceeds_int32(tensor)]
         try:
@@ -53,7 +53,7 @@ class BatchGuard:
                 f"`{wide[0]}` holds whole numbers past 2**31, and in lazy mode a card stores int64 in 32 bits."
                 f" {_REMEDY} The upload failed with: {error}"
             ) from error
-        for path, tensor in _tensors(moved) if wide or doubles else ():
+        for path, tensor in named_tensors(moved) if wide or doubles else ():
             if tensor.device.type != "hpu":
                 continue
             if path in wide:
@@ -117,13 +117,15 @@ def _exceeds_int32(tensor: Tensor) -> bool:
     return int(least) < _INT32.min or int(most) > _INT32.max
 
 
-def _tensors(value: Any, path: str = "batch", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(value: Any, path: str = "batch", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
     """Yield each tensor that Lightning would move, with the expression that names it."""
     if isinstance(value, Tensor):
         yield path, value
         return
     if isinstance(value, Mapping):
         parts = [(f"[{key!r}]", item) for key, item in value.items()]
+    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
+        parts = [(f".{name}", item) for name, item in value._asdict().items()]
     elif isinstance(value, list | tuple):
         parts = [(f"[{index}]", item) for index, item in enumerate(value) if not isinstance(item, str | int | float)]
     elif dataclasses.is_dataclass(value):
@@ -133,4 +135,4 @@ def _tensors(value: Any, path: str = "batch", within: tuple[int, ...] = ()) -> I
     else:
         return
     for step, item in parts if id(value) not in within else ():
-        yield from _tensors(item, path + step, (*within, id(value)))
+        yield from named_tensors(item, path + step, (*within, id(value)))

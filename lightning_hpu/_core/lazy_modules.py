@@ -16,7 +16,7 @@ from lightning_hpu._core import bridge, kernels, library_internals
 
 @cache
 def install() -> None:
-    """Call this after the bridge has loaded."""
+    """Keep the bridge's hooks off new modules, and repair its parameters. Call this after the bridge has loaded."""
     if _is_needed():
         nn.modules.module.register_module_module_registration_hook(_on_registration)
         bridge.when_parameters_are_wrapped(_repair_parameters)
@@ -30,7 +30,7 @@ def adopt(model: nn.Module) -> None:
 
 
 def _is_needed() -> bool:
-    return bridge.is_lazy() and os.environ.get(kernels.VARIABLE, "").strip() != "0"
+    return bridge.is_lazy() and kernels.are_wanted()
 
 
 def _remove_naming_hooks(module: nn.Module) -> None:

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import bridge, stalls, torch_internals
+from lightning_hpu._core.graphs import replay_safety
 from lightning_hpu._core.patching import replaced
 from lightning_hpu.diagnostics import cpu_scalars, crashes, values
 from lightning_hpu.diagnostics.cures import with_best_cure
@@ -117,7 +118,7 @@ class Analysis:
         arguments, results = stalls.flattened((*args, *kwargs.values())), stalls.flattened([result])
         description = self._describe(func)
         if not any(map(_is_on_card, (*arguments, *results))):
-            if torch.Tag.nondeterministic_seeded in func.tags:
+            if replay_safety.draws_on_host(func, result):
                 self._breaks.note_host_draw()
             elif torch_internals.base_name(func) in _HEAVY:
                 self._record("cpu_tensor", self._locator.caller(), f"{description}{{}} computes on the CPU in a step.")

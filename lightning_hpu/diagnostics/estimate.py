@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu.diagnostics import timing
+from lightning_hpu.diagnostics.cards import CARDS, Card
 from lightning_hpu.diagnostics.report import in_units
 from lightning_hpu.diagnostics.work import Work
 
@@ -55,7 +56,7 @@ class Estimate:
         return self.batch_size * self.accumulation * self.devices
 
     def for_card(self, name: str) -> dict[str, Any]:
-        card, graphs = timing.CARDS[name], self.switches.use_hpu_graphs
+        card, graphs = CARDS[name], self.switches.use_hpu_graphs
         is_replayed = graphs in (True, "training" if self.stage == "training" else "inference")
         parts = timing.seconds_by_part(self.work, card, timing.FITS[name], is_replayed=is_replayed)
         seconds, bound = timing.total(parts), max(parts, key=parts.__getitem__)
@@ -103,7 +104,7 @@ class Estimate:
         sharding = "" if shards_all else 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. '
         return f"{sharding}Use {' and '.join([f'{cards} cards', *changes])}."
 
-    def _advice(self, card: timing.Card, bound: str) -> list[str]:
+    def _advice(self, card: Card, bound: str) -> list[str]:
         switches, work, is_training = self.switches, self.work, self.stage == "training"
         is_sharded = "DeepSpeed" in self.strategy or "FSDP" in self.strategy
         advice = []
@@ -134,7 +135,7 @@ class Estimate:
             **{name: getattr(self, name) for name in run},
             "memory": asdict(self.memory),
             "per_step": self._counts(),
-            "cards": {name: self.for_card(name) for name in timing.CARDS},
+            "cards": {name: self.for_card(name) for name in timing.FITS},
             "notes": self.notes,
         }
         return json.dumps(values, indent=2)
@@ -161,8 +162,8 @@ class Estimate:
             f" {work.operators:,.0f} operators,"
             f" {in_units(work.collective_bytes)} in {work.collectives:,.0f} collectives.",
         ]
-        for name, card in timing.CARDS.items():
-            result = self.for_card(name)
+        for name in timing.FITS:
+            card, result = CARDS[name], self.for_card(name)
             low, high = result["step_seconds_range"]
             fit = "It fits." if result["fits"] else f"It does NOT fit. {result['to_fit']}"
             lines += ["", f"{card.name} ({in_units(card.memory_bytes)}): {fit}"]

@@ -7,9 +7,9 @@ import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from lightning_hpu.diagnostics.cards import CARDS
 from lightning_hpu.diagnostics.source_lines import Place
 
-CARD_GB = {"Gaudi 1": 32, "Gaudi 2": 96, "Gaudi 3": 128}
 EMULATION_CANNOT_TELL = (
     "speed, or how long a compilation takes",
     "which types an operator lacks on a card",
@@ -95,7 +95,7 @@ class Report:
     @property
     def fits(self) -> dict[str, bool]:
         """For each kind of card, whether the peak fits its memory."""
-        return {card: self.peak_memory_bytes <= size * 2**30 for card, size in CARD_GB.items()}
+        return {card.name: self.peak_memory_bytes <= card.memory_bytes for card in CARDS.values()}
 
     def to_json(self) -> str:
         cannot_tell = EMULATION_CANNOT_TELL if self.emulated else ()
@@ -107,7 +107,10 @@ class Report:
             watched = ", ".join(f"{count} {stage}" for stage, count in self.steps.items())
             card = "an emulated card" if self.emulated else "a card"
             found = _counted(len(self.findings), "finding") if self.findings else "No findings"
-            cards = [f"{'fits' if fits else 'EXCEEDS'} {name} ({CARD_GB[name]} GB)" for name, fits in self.fits.items()]
+            cards = [
+                f"{'fits' if self.fits[name] else 'EXCEEDS'} {name} ({size / 2**30:.3g} GB)"
+                for name, size, *_ in CARDS.values()
+            ]
             lines.append(f"{found} in {watched} steps on {card}, in {self.mode} mode.")
             lines.append(f"Peak memory {in_units(self.peak_memory_bytes)}: {', '.join(cards)}.")
         else:

@@ -2,18 +2,8 @@
 
 from typing import NamedTuple
 
+from lightning_hpu.diagnostics.cards import Card
 from lightning_hpu.diagnostics.work import Work
-
-
-class Card(NamedTuple):
-    """From Intel's data sheets. Rates are per second."""
-
-    name: str
-    memory_bytes: int
-    flops_16: float
-    flops_8: float
-    memory_rate: float
-    link_rate: float
 
 
 class Fit(NamedTuple):
@@ -24,10 +14,6 @@ class Fit(NamedTuple):
     collective_seconds: float  # for each one
 
 
-CARDS = {
-    "gaudi2": Card("Gaudi 2", int(94.6 * 2**30), 432e12, 865e12, 2.46e12, 37.5e9),
-    "gaudi3": Card("Gaudi 3", 128 * 2**30, 1678e12, 1678e12, 3.7e12, 75e9),
-}
 # `python -m benchmarks.estimates.fit` prints these.
 FITS = {
     "gaudi2": Fit(0.832, 0.741, 0.565, 3.7e-5, 8.7e-5),

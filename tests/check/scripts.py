@@ -289,6 +289,18 @@ FAULTS = {
         {"forward": "h = h * np.random.uniform(0.9, 1.1)  # here"},
         {"forward": "h = h * torch.empty((), device=h.device).uniform_(0.9, 1.1)"},
     ),
+    "a counter in a dict": Fault(
+        "graph_break",
+        "`self.seen`",
+        {"init": 'self.seen = {"calls": 0}', "forward": 'self.seen["calls"] += 1  # here'},
+        {"init": 'self.seen = {"calls": 0}', "forward": 'h = h + self.seen["calls"]'},
+    ),
+    "a generator of one's own": Fault(
+        "graph_break",
+        "random numbers",
+        {"init": "self.draw = np.random.default_rng(0)", "forward": "h = h * self.draw.uniform(0.9, 1.1)  # here"},
+        {"init": "self.gain = np.random.default_rng(0).uniform(0.9, 1.1)", "forward": "h = h * self.gain"},
+    ),
     "a number for an argument": Fault(
         "graph_break",
         "argument gain",

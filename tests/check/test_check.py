@@ -60,7 +60,7 @@ def test_one_run_finds_several_faults_and_prints_the_worst_first(capfd):
         f"train.py:{line - 2}: host_sync, 6 times in 6 steps",
     ]
     assert "| print(loss.item())" in output
-    assert "fits Gaudi 1 (32 GB), fits Gaudi 2 (96 GB), fits Gaudi 3 (128 GB)" in output
+    assert "fits Gaudi 1 (32 GB), fits Gaudi 2 (94.6 GB), fits Gaudi 3 (128 GB)" in output
     assert "Emulation cannot tell: speed" in output
 
 

@@ -8,24 +8,12 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_hpu import GaudiConfig, HPUFastDDPStrategy, SingleHPUStrategy
+from tests.core.graph_records import record_graphs
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, train_in_plain_pytorch, trainer
 
 pytestmark = pytest.mark.hpu
 
 COMPILED = GaudiConfig(torch_compile=True)
-
-
-def record_graphs(monkeypatch):
-    """The operators of each graph that reaches the bridge's compiler."""
-    from habana_frameworks.torch.dynamo import compile_backend
-
-    def note(traced, inputs):
-        graphs.append(" ".join(str(node.target) for node in traced.graph.nodes))
-        return stock(traced, inputs)
-
-    graphs, stock = [], compile_backend._as_one_graph
-    monkeypatch.setattr(compile_backend, "_as_one_graph", note)
-    return graphs
 
 
 class Predictor(Regression):
@@ -41,25 +29,25 @@ class Reduced(nn.Linear):
 
 
 @pytest.mark.hpu(ranks=2)
-def test_an_all_reduce_of_a_large_batch(monkeypatch):
-    graphs, model = record_graphs(monkeypatch), Predictor(lambda: Reduced(8, 8))
+def test_an_all_reduce_of_a_large_batch():
+    graphs, model = record_graphs(), Predictor(lambda: Reduced(8, 8))
     made = trainer(strategy=HPUFastDDPStrategy(gaudi_config=COMPILED), precision="bf16-mixed")
     ((actual, in_inference_mode),) = made.predict(model, loader(batches(1, size=128)))
     parts = [nn.Linear.forward(model.net, batches(1, 128, of_rank=rank)[0][0]) for rank in range(2)]
     torch.testing.assert_close(actual, sum(parts).tanh())
-    assert len(graphs) == 2 and "c10d" not in "".join(graphs) and not in_inference_mode
+    assert len(graphs) == 2 and "all_reduce" not in "".join(graphs) and not in_inference_mode
 
 
-def test_upsampling(monkeypatch):
+def test_upsampling():
     def make():
         return Regression(
             lambda: mlp(nn.Unflatten(1, (1, 2, 4)), nn.Upsample(scale_factor=2), nn.Flatten(), nn.Linear(32, 8))
         )
 
-    graphs, model, reference = record_graphs(monkeypatch), make(), make()
+    graphs, model, reference = record_graphs(), make(), make()
     trainer(strategy=SingleHPUStrategy(gaudi_config=COMPILED)).fit(model, loader())
     assert_same_weights(model, train_in_plain_pytorch(reference))
-    assert len(graphs) == 5  # before and after it, forward and backward, and the update
+    assert len(graphs) == 3  # before it, after it, and the update
     assert not any(word in graph for graph in graphs for word in ("upsample", "index"))
 
 

@@ -14,28 +14,12 @@ from torch.nn import functional as F
 import lightning_hpu
 from lightning_hpu import _command
 from lightning_hpu._core import compile_backend
+from tests.core.graph_records import record_graphs
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, train_in_plain_pytorch, trainer
 from tests.processes import fork_ranks
 
 HAS_DEFAULT = hasattr(torch.compiler, "set_default_backend")
 needs_default = pytest.mark.skipif(not HAS_DEFAULT, reason="This torch has no default backend to set.")
-
-
-def record_graphs():
-    """The graphs that reach the bridge's compiler. Call it in a fork."""
-
-    def note(graph, inputs):
-        values = (
-            [node.meta.get("example_value") for node in graph.graph.nodes] if torch._guards.detect_fake_mode() else []
-        )
-        shapes = [size for value in values if isinstance(value, torch.Tensor) for size in value.shape]
-        assert not any(isinstance(value, torch.SymInt) for value in (*inputs, *shapes))
-        graphs.append(" ".join(str(node.target) for node in graph.graph.nodes if node.op != "placeholder"))
-        return stock(graph, inputs)
-
-    graphs, stock = [], torch._dynamo.lookup_backend("hpu_backend")
-    torch._dynamo.backends.registry._COMPILER_FNS["hpu_backend"] = note
-    return graphs
 
 
 def assert_like_the_cpu(compiled, plain, x, *others):

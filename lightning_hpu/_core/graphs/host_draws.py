@@ -21,14 +21,18 @@ class HostGenerators:
         """Find those that were made since. This takes a tenth of a second."""
         self._add(gc.get_objects())
 
+    def states(self) -> list[object]:
+        """Return the state of each generator, which any draw from it changes."""
+        return list(map(_state, self._known.values()))
+
     @contextmanager
     def watch(self, report: Callable[[str], None]) -> Iterator[None]:
         """Call `report` at the end if anything was drawn meanwhile."""
-        states, modules = list(map(_state, self._known.values())), len(sys.modules)
+        states, modules = self.states(), len(sys.modules)
         with _calls_of_random() as calls:
             yield
         has_imported = len(sys.modules) != modules  # a library may make a generator as it loads
-        if (calls and not has_imported) or list(map(_state, self._known.values())) != states:
+        if (calls and not has_imported) or self.states() != states:
             report("draws random numbers on the host")
 
     def _add(self, objects: list[Any]) -> None:

@@ -29,17 +29,21 @@ def is_replayable(value: Any) -> bool:
 
 def python_state(module: nn.Module) -> tuple[Hashable, ...]:
     """Summarise what the module's Python can read: training modes, settings, hooks, globals and its tensors."""
-    state: list[Hashable] = []
     seen: set[int] = set()
     parts = list(module.modules())
-    for part in parts:
-        state += [_summary(value, _DEPTH, seen) for name, value in vars(part).items() if name not in _IGNORED]
-        state += map(id, torch_internals.own_buffers(part).values())
-        state += [(id(p), p.requires_grad) for p in torch_internals.own_parameters(part).values() if p is not None]
+    state: list[Hashable] = [summary for part in parts for summary in own_state(part, seen).values()]
     for kind in dict.fromkeys(map(type, parts)):
         variables, names = _globals_of(kind)
         state += [value for value in map(variables.get, names) if isinstance(value, _PLAIN)]
     return tuple(state)
+
+
+def own_state(module: nn.Module, seen: set[int]) -> dict[str, Hashable]:
+    """Summarise each attribute, buffer and parameter of this module alone. `seen` collects the objects followed."""
+    state = {name: _summary(value, _DEPTH, seen) for name, value in vars(module).items() if name not in _IGNORED}
+    state |= {name: id(buffer) for name, buffer in torch_internals.own_buffers(module).items()}
+    parameters = torch_internals.own_parameters(module)
+    return state | {name: (id(p), p.requires_grad) for name, p in parameters.items() if p is not None}
 
 
 def _summary(value: Any, depth: int, seen: set[int]) -> Hashable:
@@ -87,6 +91,11 @@ def has_hooks(module: nn.Module) -> bool:
     return not all(map(bridge.owns, hooks))
 
 
+def draws_on_host(func: Any, result: Any) -> bool:
+    """Tell whether an operator has drawn random numbers on the host."""
+    return torch.Tag.nondeterministic_seeded in func.tags and getattr(tree_leaves(result)[0], "is_cpu", False)
+
+
 @contextmanager
 def watch_operators(report: Callable[[str], None]) -> Iterator[None]:
     """Report each operator that a replay would get wrong, while the module that calls it is running."""
@@ -101,7 +110,7 @@ def watch_operators(report: Callable[[str], None]) -> Iterator[None]:
             report(f"{_STALLS[stall]} at {stalls.calling_line()}")
         elif func.namespace in ("c10d", "_c10d_functional") and not bridge.captures_collectives():
             report("talks to other ranks without PT_HPU_ENABLE_LAZY_COLLECTIVES=true")
-        elif torch.Tag.nondeterministic_seeded in func.tags and getattr(tree_leaves(result)[0], "is_cpu", False):
+        elif draws_on_host(func, result):
             report(f"draws random numbers on the host at {stalls.calling_line()}")
 
     with stalls.OperatorWatcher(observe):

@@ -36,13 +36,18 @@ class Settings:
 settings = Settings()
 
 
-def install() -> None:
-    """Call this once, after the bridge has registered its own kernels."""
-    global _library
+def are_wanted() -> bool:
+    """Tell whether the user has left the fixes on."""
     value = os.environ.get(VARIABLE, "").strip() or "1"
     if value not in ("0", "1"):
         raise MisconfigurationException(f"{VARIABLE} is 0 for the bare card or 1 for the fixes, but it is {value!r}.")
-    if value == "1":
+    return value == "1"
+
+
+def install() -> None:
+    """Register the fixes. Call this once, after the bridge has registered its own kernels."""
+    global _library
+    if are_wanted():
         _library = torch.library.Library("aten", "IMPL")
         for module in (attention, extrema, foreach, gather, gelu, histogram, instance_norm, masked_put, norm, signals):
             module.register(_library)

@@ -8,6 +8,7 @@ from typing import Any
 from typing_extensions import override
 
 from lightning_hpu import emulator
+from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.patching import replaced
 from lightning_hpu._core.torch_internals import tree_leaves
 from lightning_hpu.diagnostics import errors
@@ -19,7 +20,6 @@ from lightning_hpu.emulator import cpu_fallbacks
 from .. import _internals
 from .._lightning import Callback, LightningModule, Trainer
 from .memory import require_hpu
-from .recompilation import named_tensors
 
 _LOADERS = {
     "training": "train_dataloader",

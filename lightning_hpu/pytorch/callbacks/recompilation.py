@@ -1,12 +1,10 @@
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
 from typing import Any
 
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu._core import bridge
+from lightning_hpu._core.batches import named_tensors
 
 from .._lightning import Callback, LightningModule, Trainer, WarningCache
 from .memory import require_hpu
@@ -61,15 +59,3 @@ class RecompilationMonitor(Callback):
             else "Recompiled after the warm-up although no input has a new shape. Look for shapes that depend on"
             " values, and for Python numbers or branches that change from step to step."
         )
-
-
-def named_tensors(value: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor in a batch, after the expression that reaches it."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif hasattr(value, "_asdict") or is_dataclass(value):
-        for field, item in (value._asdict() if hasattr(value, "_asdict") else vars(value)).items():
-            yield from named_tensors(item, f"{name}.{field}")
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from named_tensors(item, f"{name}[{key!r}]")
