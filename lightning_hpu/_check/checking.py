@@ -17,6 +17,7 @@ from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge, default_compile
 from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.patching import replace
+from lightning_hpu._core.runtime import Graphs
 from lightning_hpu.diagnostics import errors
 from lightning_hpu.diagnostics.report import Finding, Report, in_units
 from lightning_hpu.diagnostics.source_lines import Locator
@@ -28,6 +29,10 @@ _BACKENDS = ("hpu_backend", "eager", "aot_eager")
 
 
 class Checking:
+    """Runs the script and gathers the report. It is the `Observer` of the script's runs."""
+
+    graphs: Graphs | None = None  # they are paused only while a step is watched
+
     def __init__(self, runner: ScriptRunner, steps: int) -> None:
         self._runner, self._steps = runner, steps
 

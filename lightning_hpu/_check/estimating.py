@@ -1,6 +1,5 @@
 """`estimate`: runs a few steps of a script with shapes only, and counts the last."""
 
-import dataclasses
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -21,9 +20,10 @@ from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge
 from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.config import GaudiConfig
-from lightning_hpu._core.kernels.attention_inputs import Attention
+from lightning_hpu._core.kernels import attention, attention_check
+from lightning_hpu._core.parallel.zero.parallelism import ZeRO
 from lightning_hpu._core.patching import replace
-from lightning_hpu._core.runtime import Runtime
+from lightning_hpu._core.runtime import Graphs
 from lightning_hpu.diagnostics.estimate import Estimate
 from lightning_hpu.pytorch._internals import ends_step, evaluate_without_inference_mode
 
@@ -35,21 +35,22 @@ _PLAIN_EAGER = (
 
 
 class Estimating:
+    """Runs the script and counts its steps. It is the `Observer` of the script's runs."""
+
     def __init__(self, runner: ScriptRunner) -> None:
-        self._runner = runner
+        self._runner, self._meter = runner, Meter()
+        self.graphs: Graphs | None = self._meter
 
     def run(self) -> Estimate | str:
-        """The estimate, or why there is none."""
-        runner, self._meter = self._runner, Meter()
+        """Run the script, and return the estimate or the reason that there is none."""
+        runner = self._runner
         self._estimate: Estimate | None = None
         self._notes: dict[str, None] = {}
         self._optimizers: dict[Any, None] = {}
         self._steps, self._cards = 0, int(os.environ.pop("LIGHTNING_HPU_EMULATE", "") or 0)
         repair = DeviceRepair(lambda kind, message: self.replaced(kind, message, ""))
         repair.replace_cuda_calls()
-        replace(Runtime, "apply", self._apply_without_graphs)
-        replace(Runtime, "speed_up", lambda _, __, module: self._meter.repeat_from_memory(module))
-        replace(Attention, "error_of_fused", self._check_attention)
+        attention.measure_with(self._measure_attention)
         replace(Tensor, "backward", self._backward)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
         modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)
@@ -64,16 +65,9 @@ class Estimating:
             return f"{place.file}:{place.line}: the script ended with {type(error).__name__}: {str(error)[:600]}"
         return self._estimate or "No Trainer and no Fabric ran a step."
 
-    def _apply_without_graphs(self, stock: Callable[..., None], runtime: Runtime, *args: Any, **kwargs: Any) -> None:
-        """They would hide the operators."""
-        chosen = runtime.config
-        runtime.config = dataclasses.replace(chosen, use_hpu_graphs=False, torch_compile=False)
-        stock(runtime, *args, **kwargs)
-        runtime.config = chosen
-
-    def _check_attention(self, stock: Callable[..., Any], *args: Any) -> float:
+    def _measure_attention(self, *args: Any) -> float:
         """Count the check's memory and not its work, which comes once in a run. Without values it has no verdict."""
-        self._meter.leave_out(stock, *args)
+        self._meter.leave_out(attention_check.largest_error, *args)
         return 0.0
 
     def _backward(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -98,13 +92,16 @@ class Estimating:
             self._meter.end_forward()
         self._steps += stage == "training"
         switches: GaudiConfig = strategy.gaudi_config
-        zero = getattr(strategy, "config", {}).get("zero_optimization", {}).get("stage", 0)
+        parallelism = strategy.parallelism
+        zero = parallelism.config.get("zero_optimization", {}).get("stage") if isinstance(parallelism, ZeRO) else 0
         devices = getattr(strategy, "world_size", 1)
         stalls = emulator.counts() - self._counts
         is_plain_eager = not (bridge.is_lazy() or switches.torch_compile)
         self._estimate = Estimate(
             stage=stage,
             strategy=type(strategy).__name__ + f" at stage {zero}" * bool(zero),
+            shards_weights=parallelism.shards_weights,
+            refused_switches=set(parallelism.refused_switches),
             devices=devices,
             precision=precision,
             mode="lazy" if bridge.is_lazy() else "eager",

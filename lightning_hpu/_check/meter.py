@@ -16,13 +16,15 @@ from lightning_hpu.diagnostics.work import Work
 
 
 class Meter:
+    """Keeps the work since the last `take`, the peak of memory, and the part of it that grows with the batch."""
+
     def __init__(self) -> None:
         self.peak = self.batch_bytes = 0
         self._work = Work()
         self._at_start = 0
 
     def take(self) -> Work:
-        """Since the last call."""
+        """Return the work done since the last call."""
         from lightning_hpu.emulator import shapes
 
         done, self._work = self._work + work.count(*shapes.take()), Work()
@@ -33,7 +35,7 @@ class Meter:
         self._at_start = bridge.hpu().memory_allocated()
 
     def end_forward(self) -> None:
-        """What is held now, or was at most in a pass without gradients, grows with the batch."""
+        """Note the memory that grows with the batch: what is held now, or the peak of a pass without gradients."""
         hpu = bridge.hpu()
         held = hpu.memory_allocated() if torch.is_grad_enabled() else hpu.max_memory_allocated()
         self.batch_bytes = held - self._at_start
@@ -49,9 +51,17 @@ class Meter:
         self._work = earlier
         return result
 
-    def repeat_from_memory(self, step: nn.Module) -> None:
-        """As `speed_up`. A model's step of decoding runs once for each kind of input, and is then only counted."""
+    # As `Graphs`. Real ones would hide the operators.
+
+    def add_model(self, model: nn.Module) -> None:
+        """Leave the model to run as Python."""
+
+    def add(self, step: nn.Module) -> None:
+        """Run a step of decoding once for each kind of input, and from then on only count it."""
         torch_internals.route_calls(step, partial(self._repeat, step, {}))
+
+    def remove(self) -> None:
+        """Leave the steps as they are, since the process ends with the estimate."""
 
     def _repeat(self, step: nn.Module, known: dict[Any, tuple[Any, Work]], *inputs: Any) -> Any:
         key = tuple(getattr(value, "shape", value) for value in inputs)
@@ -62,6 +72,8 @@ class Meter:
             return torch_internals.call_unrouted(step, *inputs)
         self._work += known[key][1]
         return known[key][0]
+
+    # Memory
 
     def memory(self, optimizers: Iterable[Any], gradient_shards: int) -> Memory:
         self._note_peak()

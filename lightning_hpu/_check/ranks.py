@@ -1,33 +1,30 @@
 """Compares the collectives of two ranks before each is made, so that a difference is named and nothing hangs."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_hpu._check.script_runner import ScriptRunner, Stop
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.distributed import interception
-from lightning_hpu._core.distributed.store import Exchange, job_store
+from lightning_hpu._core.distributed import interception, store
 from lightning_hpu._core.distributed.supervision import supervisor
-from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.report import Finding, Report
 from lightning_hpu.diagnostics.source_lines import Place
 
+_TOPIC = "check"
 _FINISHED, _FAILED = "has finished the script", "has failed"
 _NOT_FOR_ALL = ("send", "recv", "monitored_barrier")
 _ASYMMETRIC = ("gather_", "scatter_", "alltoall_", "alltoall_base_", "barrier")
 
 
 class RankComparison:
-    """Once the ranks have parted, `has_parted` is set, and each further call ends the script."""
+    """Compares each call with the other rank's. Once they differ, `has_parted` is set and any call ends the script."""
 
     def __init__(self, runner: ScriptRunner, report: Report) -> None:
         self.has_parted = False
         self._runner, self._report = runner, report
-        self._exchange, self._gather = Exchange("check"), Exchange.gather
+        self._exchange = store.Exchange(_TOPIC)
         self._is_on = os.environ.get("WORLD_SIZE") == "2"
 
     def install(self) -> None:
@@ -35,8 +32,8 @@ class RankComparison:
             return
         interception.install()
         interception.guards.append(self._collective)
-        replace(Exchange, "gather", self._between_batches)
-        replace(supervisor, "start", lambda _: None)
+        store.listeners.append(self._between_batches)
+        supervisor.is_wanted = False
 
     def _collective(self, call: interception.Call) -> None:
         if len(call.ranks) == 2 and not call.name.startswith(_NOT_FOR_ALL):
@@ -44,20 +41,20 @@ class RankComparison:
             shown = [f"{str(x.dtype).removeprefix('torch.')} {list(x.shape)}" for x in tensors if isinstance(x, Tensor)]
             self._meet(f"calls {call.name.strip('_')}" + f" on {', '.join(dict.fromkeys(shown))}" * bool(shown))
 
-    def _between_batches(self, stock: Callable[..., Any], *args: Any) -> Any:
-        self._meet("goes on to its next batch")
-        return stock(*args)
+    def _between_batches(self, topic: str) -> None:
+        if topic != _TOPIC:
+            self._meet("goes on to its next batch")
 
     def finish(self, *, has_failed: bool) -> None:
         if not (self._is_on and dist.is_initialized()):
             return
         if not self.has_parted:
             self._compare(_FAILED if has_failed else _FINISHED)
-        store = job_store("check's end")
+        ending = store.job_store("check's end")
         if dist.get_rank():
-            store.set("left", "")
+            ending.set("left", "")
         else:  # the store ends with this rank, and the other may still be reading it
-            store.wait(["left"])
+            ending.wait(["left"])
 
     def _meet(self, action: str) -> None:
         if not self.has_parted:
@@ -66,7 +63,7 @@ class RankComparison:
             raise Stop
 
     def _compare(self, action: str) -> None:
-        both = self._gather(self._exchange, [action, self._runner.locator.depth(), self._runner.here()])
+        both = self._exchange.gather([action, self._runner.locator.depth(), self._runner.here()])
         actions = [action for action, _, _ in both]
         self.has_parted = actions[0] != actions[1]
         if self.has_parted and _FAILED not in actions:

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
-import lightning_hpu
+from lightning_hpu import emulator
 from lightning_hpu._check.file_undo import FileUndo
 from lightning_hpu._check.program import Program
 from lightning_hpu._core.patching import replace
@@ -46,7 +46,6 @@ class ScriptRunner:
         self._load, self._has_card = load_bridge, False
         self._keep_files_apart()
         replace(builtins, "__import__", self._import)
-        replace(lightning_hpu, "emulate", lambda *_, **__: None)  # it is emulated already
         replace(os, "execve", _refuse_exec)
         replace(os, "execv", _refuse_exec)
         try:
@@ -81,6 +80,7 @@ class ScriptRunner:
         if not self._has_card:
             self._has_card = True
             self._load()
+            emulator.ignore_further_requests()  # the script may ask for other cards
 
 
 def _refuse_exec(*_: Any, **__: Any) -> None:

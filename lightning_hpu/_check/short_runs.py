@@ -14,6 +14,7 @@ from lightning_hpu._check import _internals
 from lightning_hpu._check.script_runner import ScriptRunner
 from lightning_hpu._core.import_hooks import after_import
 from lightning_hpu._core.patching import replace
+from lightning_hpu._core.runtime import Graphs
 
 _ADAPTERS = {
     "lightning_hpu.pytorch": "lightning_hpu.fabric",
@@ -23,6 +24,9 @@ _ADAPTERS = {
 
 class Observer(Protocol):
     """What `check` and `estimate` each do with the runs."""
+
+    graphs: Graphs | None
+    """What takes the place of HPU graphs and of compiled code, if anything does."""
 
     def place(self, devices: int | None, nodes: int) -> tuple[int, int]:
         """The devices and nodes to run on, given those asked for. None is "auto"."""
@@ -37,6 +41,8 @@ class Observer(Protocol):
 
 
 class ShortRuns:
+    """Changes the arguments of each Trainer and Fabric, and tells the observer of their steps."""
+
     def __init__(self, runner: ScriptRunner, observer: Observer) -> None:
         self._runner, self._observer = runner, observer
         self._step = ExitStack()
@@ -59,7 +65,6 @@ class ShortRuns:
         replace(names.DataConnector, "prepare_data", self._keep_downloads)
         replace(fabric_names.Fabric, "__init__", partial(self._build_fabric, fabric))
         replace(fabric_names.FabricModule, "forward", self._forward)
-        replace(fabric.strategies.card_hooks.CardHooks, "optimizer_step", self._optimizer_step)
 
     def _keep_downloads(self, stock: Callable[[Any], None], connector: Any) -> None:
         with self._runner.files.paused():
@@ -75,12 +80,19 @@ class ShortRuns:
         if given.get("logger") is not False and not given.get("barebones"):
             options["logger"] = _scratch_logger(names.pl.loggers.logger.DummyLogger, logs)
         stock(trainer, **options)
-        _internals.start_no_processes(trainer.strategy)
+        self._prepare(trainer.strategy)
         self._observer.attach(trainer, adapter)
 
     def _build_fabric(self, adapter: Any, stock: Callable[..., None], fabric: Any, **given: Any) -> None:
-        stock(fabric, **self._on_a_card(given, _internals.lightning_of(adapter).STRATEGY_REGISTRY) | {"loggers": None})
-        _internals.start_no_processes(fabric.strategy)
+        options = self._on_a_card(given, _internals.lightning_of(adapter).STRATEGY_REGISTRY)
+        theirs = given.get("callbacks") or []
+        callbacks = [self, *(theirs if isinstance(theirs, list) else [theirs])]
+        stock(fabric, **options | {"loggers": None, "callbacks": callbacks})
+        self._prepare(fabric.strategy)
+
+    def _prepare(self, strategy: Any) -> None:
+        _internals.start_no_processes(strategy)
+        strategy.runtime.graph_stand_in = self._observer.graphs
 
     def _on_a_card(self, given: dict[str, Any], registry: Any) -> dict[str, Any]:
         self._runner.load_bridge()  # the script may have imported nothing new
@@ -100,13 +112,13 @@ class ShortRuns:
             options["precision"] = "32-true"
             replaced("float64", "A card has no float64 arithmetic.", 'Pass `precision="32-true"`.')
         listed = getattr(strategy, "parallel_devices", None)
-        asked_for = 1 if "single" in _name(strategy).lower() else _count(listed or given.get("devices", "auto"))
+        asked_for = 1 if _takes_one_device(strategy, registry) else _count(listed or given.get("devices", "auto"))
         options["devices"], options["num_nodes"] = self._observer.place(asked_for, given.get("num_nodes", 1))
         if listed:
             strategy.parallel_devices = listed[: options["devices"]]
         return options
 
-    # A hand-written loop has no hooks. Its step lasts from a call of a model to the first call after an optimizer step.
+    # A hand-written loop has no batch hooks. A step lasts from a call of a model to the first call after an update.
 
     def _forward(self, stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self._is_in_step or self._is_in_forward):
@@ -121,10 +133,9 @@ class ShortRuns:
         finally:
             self._is_in_forward = before
 
-    def _optimizer_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
+    def on_after_optimizer_step(self, *_: Any, **__: Any) -> None:
+        """Note the end of a step, as one of Fabric's callbacks."""
         self._is_in_step = False
-        return result
 
 
 def _scratch_logger(base: type, folder: Path) -> Any:
@@ -138,6 +149,13 @@ def _count(devices: Any) -> int | None:
     if isinstance(devices, str) and "," in devices:
         return len(devices.strip(",").split(","))
     return int(devices) if isinstance(devices, int | str) else len(devices)
+
+
+def _takes_one_device(strategy: Any, registry: Any) -> bool:
+    """Tell whether a strategy, or the one registered under a name, is not one of Lightning's parallel ones."""
+    if isinstance(strategy, str):
+        return strategy in registry and not hasattr(registry[strategy]["strategy"], "parallel_devices")
+    return not hasattr(strategy, "parallel_devices")
 
 
 def _drives_a_card(strategy: Any, registry: Any) -> bool:

@@ -42,8 +42,7 @@ def start() -> None:
     shapes.start()
     os.environ["LOCAL_RANK"] = "0"  # so Lightning takes the other ranks for started
     replace(dist, "init_process_group", lambda stock, *args, **options: stock(*args, **options, store=dist.HashStore()))
-    replace(Exchange, "gather", lambda _, __, value: [value] * dist.get_world_size())
-    replace(supervisor, "start", lambda _: None)
+    Exchange.has_peers = supervisor.is_wanted = False
     after_import(
         "transformers.modeling_utils", partial(_skip_weights, "transformers.modeling_utils", "PreTrainedModel")
     )

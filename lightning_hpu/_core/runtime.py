@@ -4,7 +4,7 @@ import os
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakSet
 
 import torch
@@ -36,8 +36,20 @@ from lightning_hpu._core.update import clipping as compiled_clipping
 from lightning_hpu._core.update import step as compiled_step
 
 
+class Graphs(Protocol):
+    """Routes the calls of modules through HPU graphs or through compiled code, until `remove`."""
+
+    def add_model(self, model: nn.Module) -> None: ...
+
+    def add(self, module: nn.Module, /) -> None: ...
+
+    def remove(self) -> None: ...
+
+
 class Runtime:
     """All the state of one strategy's switches. It knows no Trainer and no Fabric."""
+
+    graph_stand_in: Graphs | None = None  # takes the place of those that the switches would choose
 
     def __init__(self, gaudi_config: GaudiConfig | str | None = None) -> None:
         self.configure(gaudi_config)
@@ -47,7 +59,7 @@ class Runtime:
 
     def _reset(self) -> None:
         self.models: WeakSet[nn.Module] = WeakSet()
-        self._graphs: GraphCache | CompiledRegions | None = None
+        self._graphs: Graphs | None = None
         self._clipper = clipping.FusedClipper()
         self._compiled_clipping = compiled_clipping.CompiledClipping()
         self._attached = ExitStack()
@@ -143,6 +155,7 @@ class Runtime:
             lazy_modules.adopt(model)
             self.counters.watch(model)
             self.convert_layers(model)
+            self._graphs = self._graphs or self.graph_stand_in
             if self._graphs is not None:
                 self._graphs.add_model(model)
             elif switches.torch_compile:

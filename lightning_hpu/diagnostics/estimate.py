@@ -32,10 +32,12 @@ class Memory:
 
 @dataclass
 class Estimate:
-    """Of one optimizer step, or of one batch in another stage, on one of `devices` cards."""
+    """The work and memory of one optimizer step, or of one batch in another stage, on one of `devices` cards."""
 
     stage: str
-    strategy: str
+    strategy: str  # for display
+    shards_weights: bool
+    refused_switches: set[str]
     devices: int
     precision: str
     mode: str
@@ -76,7 +78,7 @@ class Estimate:
         }
 
     def _to_fit(self, room: int) -> str:
-        """The smallest change, by arithmetic on the parts."""
+        """Name the smallest change with which the step fits, by arithmetic on the parts of its memory."""
         memory, excess = self.memory, self.memory.total - room
         if (size := math.floor(self.batch_size * (1 - excess / max(1, self.batch_bytes)))) >= 1:
             size = 1 << (size.bit_length() - 1)
@@ -96,25 +98,25 @@ class Estimate:
             return f"Use {' and '.join(changes)}."
         if least >= room:
             return "One sample's activations alone are too many. Shorten it."
-        shards_all = "fsdp" in self.strategy.lower() or "stage 3" in self.strategy
-        whole = state * (self.devices if shards_all else 1)
-        keeps_batch = not shards_all and self.batch_bytes < room / 2
+        whole = state * (self.devices if self.shards_weights else 1)
+        keeps_batch = not self.shards_weights and self.batch_bytes < room / 2
         activations, changes = (self.batch_bytes, []) if keeps_batch else (least, changes)
         cards = max(self.devices, _power_of_two(whole / (room - activations)))
-        sharding = "" if shards_all else 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. '
+        sharding = "" if self.shards_weights else 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. '
         return f"{sharding}Use {' and '.join([f'{cards} cards', *changes])}."
 
     def _advice(self, card: Card, bound: str) -> list[str]:
         switches, work, is_training = self.switches, self.work, self.stage == "training"
-        is_sharded = "DeepSpeed" in self.strategy or "FSDP" in self.strategy
+        refused = self.refused_switches
         advice = []
-        if "stage 3" in self.strategy:
-            advice.append("Use lazy mode (`--lazy`): ZeRO 3 takes neither HPU graphs nor `torch_compile`.")
-        elif bound == "host" and "FSDP" not in self.strategy:
+        if refused >= {"use_hpu_graphs", "torch_compile"}:
+            advice.append("Use lazy mode (`--lazy`): this strategy takes neither HPU graphs nor `torch_compile`.")
+        elif bound == "host" and "use_hpu_graphs" not in refused:
             advice.append("Use lazy mode (`--lazy`) with `use_hpu_graphs`, or a larger batch.")
         elif not (switches.use_hpu_graphs or switches.torch_compile):
             advice.append("Use eager mode with `torch_compile`." if self.mode == "eager" else "Stay in lazy mode.")
-        if is_training and not is_sharded and self.mode == "lazy" and not switches.use_fused_adam:
+        can_fuse = not refused & {"use_fused_adam", "use_fused_clip_norm"}
+        if is_training and can_fuse and self.mode == "lazy" and not switches.use_fused_adam:
             advice.append("For AdamW and clipping, turn on `use_fused_adam` and `use_fused_clip_norm`.")
         if work.flops_32 > work.flops / 2:
             advice.append('Use `precision="bf16-mixed"`.')

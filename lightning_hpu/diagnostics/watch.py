@@ -42,8 +42,8 @@ class Watch:
         """`source` gives the line that makes the batches, as well as it is known."""
         runtime, training = self._strategy.runtime, stage == "training"
         if stage not in self._analyses:
-            is_sharded = any(kind in self._strategy.strategy_name for kind in ("deepspeed", "fsdp"))
-            options = {"training": training, "graphable": not is_sharded, "compiled": runtime.config.torch_compile}
+            is_graphable = "use_hpu_graphs" not in self._strategy.parallelism.refused
+            options = {"training": training, "graphable": is_graphable, "compiled": runtime.config.torch_compile}
             self._analyses[stage] = Analysis(self._locator, source(), **options)
         if training:
             self._memory.append(bridge.hpu().memory_allocated())

@@ -17,6 +17,8 @@ __all__ = ["Counts", "counts", "emulate", "is_active"]
 _VARIABLE = "LIGHTNING_HPU_EMULATE"
 _CARD_VARIABLE = "LIGHTNING_HPU_EMULATE_CARD"
 
+_takes_requests = True
+
 
 def emulate(cards: int = 1, card: str | None = None) -> None:
     """Give this process, and those it starts, a host with `cards` emulated Gaudi cards.
@@ -24,6 +26,8 @@ def emulate(cards: int = 1, card: str | None = None) -> None:
     Call it at the top of the script. `PT_HPU_LAZY_MODE` and the autocast lists are read now, as the bridge loads.
     `card` is `"gaudi2"` or `"gaudi3"`. By default `LIGHTNING_HPU_EMULATE_CARD` says which, or else it is the first.
     """
+    if not _takes_requests:
+        return
     card = (card or os.environ.get(_CARD_VARIABLE) or "gaudi2").lower()
     if card not in _cards.KINDS:
         raise ValueError(f"The card to emulate ({_CARD_VARIABLE}) is gaudi2 or gaudi3, but it is {card!r}.")
@@ -54,6 +58,12 @@ def emulate(cards: int = 1, card: str | None = None) -> None:
         )
     if os.environ.get("PT_HPU_AUTOLOAD") != "0":
         importlib.import_module("habana_frameworks.torch")
+
+
+def ignore_further_requests() -> None:
+    """Make `emulate` do nothing from now on. This is for a tool that has chosen the cards of the script it runs."""
+    global _takes_requests
+    _takes_requests = False
 
 
 def emulate_if_asked() -> None:

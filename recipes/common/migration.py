@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 # For each pattern of old modules, the module that offers their classes now. The first match counts.
 _MOVED_MODULES = {
-    r"lightning_hpu\.strategies\.cluster": "lightning_hpu.pytorch.plugins.environments",
+    r"lightning_hpu\.(strategies\.cluster|pytorch\.plugins\.environments)": "lightning_hpu.fabric.plugins.environments",
     r"lightning_hpu\.(accelerator|checkpoint|precision|profiler|strategies(\.\w+)?)": "lightning_hpu",
     r"lightning_hpu\.callbacks\.\w+": "lightning_hpu.callbacks",
     r"(lightning_hpu_recipes\.common)\.(checkpoints|outputs|predictions|report)": r"\1.cli.\2",

@@ -47,7 +47,7 @@ def test_upsampling():
     graphs, model, reference = record_graphs(), make(), make()
     trainer(strategy=SingleHPUStrategy(gaudi_config=COMPILED)).fit(model, loader())
     assert_same_weights(model, train_in_plain_pytorch(reference))
-    assert len(graphs) == 3  # before it, after it, and the update
+    assert len(graphs) == 2 and "interpolate" not in "".join(graphs)  # before it and after it
     assert not any(word in graph for graph in graphs for word in ("upsample", "index"))
 
 

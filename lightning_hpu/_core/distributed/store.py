@@ -3,10 +3,10 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch.distributed as dist
 
@@ -15,6 +15,9 @@ from lightning_hpu._core.distributed import interception
 _PIECE_BYTES = 4 << 20  # the store drops a connection that sends a value of more than 8 MiB
 
 _opened: Counter[str] = Counter()
+
+listeners: list[Callable[[str], None]] = []
+"""Each is told the topic of every exchange beforehand, and may raise."""
 
 
 def job_store(topic: str) -> dist.Store:
@@ -31,6 +34,8 @@ class Exchange:
     All ranks must make the exchanges of one topic in the same order. By default it waits as long as HCCL would.
     """
 
+    has_peers: ClassVar[bool] = True  # False where one process stands for all ranks, which then say what it says
+
     def __init__(self, topic: str, timeout: timedelta = timedelta(days=20)) -> None:
         self._topic, self._timeout = topic, timeout
         self._turn = 0
@@ -45,8 +50,10 @@ class Exchange:
 
     def gather(self, value: Any) -> list[Any]:
         """Give each rank's value, in the order of the ranks. The values are small, and travel as JSON."""
-        if dist.get_world_size() == 1:
-            return [value]
+        if dist.get_world_size() == 1 or not self.has_peers:
+            return [value] * dist.get_world_size()
+        for listener in listeners:
+            listener(self._topic)
         with interception.joining("exchange", tuple(range(dist.get_world_size()))):
             store, turn = self._store, self._turn
             self._turn += 1

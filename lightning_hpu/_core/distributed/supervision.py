@@ -35,6 +35,7 @@ class RankSupervisor:
     """Watches the job for this process, through all its runs."""
 
     def __init__(self) -> None:
+        self.is_wanted = True  # False where something else ends the job
         self._watcher: _Watcher | None = None
         self._last_error_id = 0
 
@@ -43,6 +44,8 @@ class RankSupervisor:
 
     def start(self) -> None:
         """Begin to watch the process group, unless that is done. Call this at the start of each run."""
+        if not self.is_wanted:
+            return
         if self._watcher is None:
             atexit.register(self._leave)  # later than the bridge's handler, so it runs before that
             interception.gates.append(self._hold)

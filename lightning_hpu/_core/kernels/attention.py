@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
@@ -12,6 +12,7 @@ from torch.library import Library
 from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.kernels import attention_check
 from lightning_hpu._core.kernels.attention_inputs import Attention, last_mask
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
@@ -27,10 +28,17 @@ _DISAGREES = "the fused kernel gave a wrong result"
 _DYNAMIC = "it is compiled without `dynamic=False`"
 
 _is_right: dict[Hashable, bool] = {}  # by kind of input
+_measure: Callable[[Attention, bool], float | None] = attention_check.largest_error
 
 
 def register(library: Library) -> None:
     replace(library, "scaled_dot_product_attention", _attend, when=lambda *_, **__: is_enabled)
+
+
+def measure_with(measure: Callable[[Attention, bool], float | None]) -> None:
+    """Choose what finds the fused kernel's error, in place of `attention_check.largest_error`."""
+    global _measure
+    _measure = measure
 
 
 def _attend(
@@ -92,7 +100,7 @@ def _disagreement(attention: Attention) -> str | None:
     # In lazy mode each check cuts the graph, which compiles anew.
     kind = attention.kind(with_sizes=not bridge.is_lazy()), with_backward
     if kind not in _is_right and not bridge.is_capturing():
-        error = attention.error_of_fused(with_backward)
+        error = _measure(attention, with_backward)
         if error is not None:
             _is_right[kind] = error <= _TOLERANCES[attention.query.dtype]
             if not _is_right[kind]:

@@ -1,15 +1,13 @@
 """Compares the fused kernel with the plain path on a few queries, forward and backward."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
-
-if TYPE_CHECKING:
-    from lightning_hpu._core.kernels.attention_inputs import Attention
+from lightning_hpu._core.kernels.attention_inputs import Attention
 
 _ROWS_COMPARED = 4
 # The gradients of queries and keys are differences, which may be nothing but rounding. So their errors are measured
@@ -17,7 +15,7 @@ _ROWS_COMPARED = 4
 _SHARE_OF_TERMS = 0.1
 
 
-def largest_error(attention: "Attention", with_backward: bool) -> float | None:
+def largest_error(attention: Attention, with_backward: bool) -> float | None:
     """Return the largest error as a share of the result, or None if the plain path's result is not finite."""
     with (
         # `check` and the trial of an HPU graph would take this for a wait in every step.
@@ -32,7 +30,7 @@ def largest_error(attention: "Attention", with_backward: bool) -> float | None:
     return float((errors / sizes.clamp(min=torch.finfo().tiny)).max())
 
 
-def _errors_and_sizes(attention: "Attention", with_backward: bool) -> Tensor:
+def _errors_and_sizes(attention: Attention, with_backward: bool) -> Tensor:
     inputs = query, key, value = [x.detach().requires_grad_(with_backward) for x in attention.kernel_inputs()]
     attention = replace(attention, query=query, key=key, value=value, dropout=0.0)
     step = -(-query.shape[2] // _ROWS_COMPARED)

@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_hpu._core import bridge, torch_internals
-from lightning_hpu._core.kernels import attention_check
 from lightning_hpu._core.kernels.attention_recipes import layout, run_kernel
 
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
@@ -93,10 +92,6 @@ class Attention:
                 parts.append(part.masked_fill(sees_nothing, 0))  # as PyTorch
             output = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
         return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
-
-    def error_of_fused(self, with_backward: bool) -> float | None:
-        """Measure the kernel against the plain path. `estimate` leaves this method's work out of a step."""
-        return attention_check.largest_error(self, with_backward)
 
     @staticmethod
     def is_padding(additive_mask: Tensor) -> Tensor:
