@@ -24,7 +24,7 @@ _successors = WeakIdKeyDictionary()  # of each replaced parameter that someone s
 
 
 def move(module: nn.Module, device: torch.device) -> None:
-    """As `module.to(device)`, and its parameters keep their ties, hooks and attributes."""
+    """Move a module as `to` does, and keep its parameters' ties, hooks and attributes."""
     found = _parameters(module)
     attachments = [_attachments(parameter) for parameter, _ in found]
     for _, slots in found:
@@ -62,7 +62,7 @@ def convert_parameters(
 
 @contextmanager
 def replacing(module: nn.Module) -> Iterator[None]:
-    """Notes which of the module's parameters are replaced meanwhile, for `successor`."""
+    """Note which of the module's parameters are replaced meanwhile, for `successor`."""
     before = _parameters(module)
     yield
     for old, slots in before:
@@ -73,13 +73,13 @@ def replacing(module: nn.Module) -> Iterator[None]:
 
 
 def successor(parameter: Tensor) -> Tensor:
-    """What has replaced it in its model, or itself."""
+    """Return the parameter that has replaced this one in its model, or else itself."""
     current: Tensor = _successors.get(parameter, parameter)
     return current
 
 
 def of_optimizers(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
-    """The parameters that they train, as the model now has them."""
+    """Yield the parameters that the optimizers train, as the model now has them."""
     return (successor(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"])
 
 
@@ -94,7 +94,7 @@ def update_optimizer(optimizer: Optimizer) -> None:
 
 @cache
 def refuse_steps_on_replaced() -> None:
-    """From now on. Parameters from before sharding get no gradients, so stepping them would train nothing."""
+    """Install a hook that refuses to step parameters from before sharding, which get no gradients."""
 
     def check(optimizer: Optimizer, *_: Any) -> None:
         if _successors and any(p in _successors for group in optimizer.param_groups for p in group["params"]):
@@ -107,7 +107,7 @@ def refuse_steps_on_replaced() -> None:
 
 
 def refuse_steps_after_a_round_trip(optimizer: Optimizer, models: Iterable[nn.Module]) -> list[RemovableHandle]:
-    """In lazy mode, `module.cpu()` and back leaves the optimizer with parameters that never get a gradient again."""
+    """Refuse steps after a trip to the CPU, which in lazy mode leaves the optimizer with the old parameters."""
     if not (isinstance(optimizer, Optimizer) and bridge.is_lazy()):
         return []
     found = [pair for model in models for pair in _parameters(model)]
@@ -146,7 +146,7 @@ def require_initialized(module: nn.Module) -> None:
 
 
 def _parameters(module: nn.Module) -> list[tuple[nn.Parameter, list[_Slot]]]:
-    """Each parameter once, with every place that holds it."""
+    """List each parameter once, with every place that holds it."""
     found: dict[int, tuple[nn.Parameter, list[_Slot]]] = {}
     for owner in module.modules():
         for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):

@@ -207,8 +207,8 @@ def test_graphs_end_after_backward_after_the_optimizer_and_around_evaluation(man
             events.append("validate")
 
     class Record(Callback):
-        def on_after_backward(self, *_):
-            events.append("backward")
+        def on_before_backward(self, trainer, module, loss):
+            loss.register_hook(lambda _: events.append("backward"))
 
         def on_before_optimizer_step(self, *_):
             events.append("optimizer")

@@ -17,7 +17,7 @@ def barrier() -> None:
 
 
 def all_reduce(tensor: Tensor, device: torch.device, group: Any, reduce_op: Any) -> Tensor:
-    """In place, unless the mean of whole numbers is asked for. `device` is the one that the group serves."""
+    """Reduce in place, unless the mean of whole numbers is asked for. The group serves `device`."""
     if not isinstance(tensor, Tensor) or not dist.is_initialized():
         return tensor
     name = _op_name(reduce_op)
@@ -34,7 +34,7 @@ def all_reduce(tensor: Tensor, device: torch.device, group: Any, reduce_op: Any)
 
 
 def _gather_on_host(numbers: Tensor, device: torch.device, group: Any) -> Tensor:
-    """A card computes whole numbers in 32 bits, so they travel in halves and are put together on the host."""
+    """Gather whole numbers in halves and join them on the host, since a card computes them in 32 bits."""
     halves = numbers.cpu().long().flatten().contiguous().view(torch.int32).to(device)
     gathered = [torch.empty_like(halves) for _ in range(dist.get_world_size(group))]
     dist.all_gather(gathered, halves, group)

@@ -1,5 +1,6 @@
 """PyTorch's DistributedDataParallel, kept right when layers are frozen, unfrozen or moved."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class DDP(SeveralRanks):
 
     @override
     def _wrap(self, module: nn.Module) -> nn.Module:
+        # A model that is set up again, as after a change of its type, is the new wrapper's.
+        self._wrappers = [weakref.ref(wrapper) for wrapper in self.wrappers if wrapper.module is not module]
         return FollowingDDP(module, self.options, lambda: self.optimizers)
 
     @override

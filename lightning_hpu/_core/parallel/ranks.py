@@ -16,7 +16,7 @@ from lightning_hpu._core.runtime import Runtime
 
 
 class SeveralRanks(Parallelism):
-    """Has the ranks agree on the loss of a line search."""
+    """Knows the models that it has wrapped, and has the ranks agree on the loss of a line search."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)

@@ -15,7 +15,7 @@ _CHUNK = 1 << 24  # elements; it bounds the temporaries of `take_changes`
 
 
 def is_zero_partitioned(value: Any) -> bool:
-    """Such a parameter is empty except while its module runs."""
+    """Say whether ZeRO 3 has partitioned this parameter, which is then empty except while its module runs."""
     return isinstance(value, Tensor) and hasattr(value, "ds_id")
 
 
@@ -28,7 +28,7 @@ def local_part(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """On every rank. A tensor that is not sharded is returned as it is."""
+    """Return the whole tensor on every rank. One that is not sharded is returned as it is."""
     if isinstance(tensor, DTensor):
         on_card: Any = tensor.to(tensor.device_mesh.device_type)
         return _without_averages(on_card).full_tensor()
@@ -41,7 +41,7 @@ def whole(tensor: Tensor) -> Tensor:
 
 
 def _without_averages(tensor: DTensor) -> DTensor:
-    """The mean of a sharded tensor is still to be averaged over the ranks, and HCCL can only sum."""
+    """Turn an average over the ranks that is still to be taken into a sum, which is all that HCCL offers."""
     mesh, placements, local = tensor.device_mesh, list(tensor.placements), tensor.to_local()
     if Partial("avg") not in placements:
         return tensor
@@ -52,7 +52,7 @@ def _without_averages(tensor: DTensor) -> DTensor:
 
 
 def gather_on_rank_zero(value: Any) -> Any:
-    """A copy of nested containers whose sharded tensors are whole CPU tensors on rank 0, and None elsewhere.
+    """Copy nested containers, with each sharded tensor whole on the CPU on rank 0, and None elsewhere.
 
     The card holds one whole tensor at a time.
     """
@@ -68,7 +68,7 @@ def _gather_on_rank_zero(tensor: Tensor) -> Tensor | None:
 
 
 def split_like(values: Tensor, target: DTensor) -> Tensor:
-    """This rank's part of a tensor that every rank has."""
+    """Return this rank's part of a tensor that every rank has."""
     return distribute_tensor(values.detach(), target.device_mesh, target.placements, src_data_rank=None)
 
 
@@ -88,7 +88,7 @@ def assign(target: Tensor, values: Tensor) -> None:
 
 
 def take_changes(exact: Tensor, copy: Tensor) -> None:
-    """`copy` was made from `exact`, perhaps in 16 bits, and may have been edited. The rest keeps its precision."""
+    """Write into `exact` the values that were edited in `copy`, which was made from it, perhaps in 16 bits."""
     for kept, edited in zip(exact.view(-1).split(_CHUNK), copy.reshape(-1).split(_CHUNK), strict=True):
         edited = edited.to(kept.device)
         if edited.dtype != kept.dtype:
@@ -97,7 +97,7 @@ def take_changes(exact: Tensor, copy: Tensor) -> None:
 
 
 def accept_whole_weights(module: nn.Module) -> None:
-    """From now on, `load_state_dict` fills the module's shards from ordinary tensors."""
+    """Have `load_state_dict` fill the module's shards from ordinary tensors."""
     for owner in module.modules():
         has_shards = any(map(is_sharded, owner.parameters(recurse=False)))
         if has_shards and not torch_internals.has_load_hook(owner, _load_whole_weights):
@@ -110,7 +110,7 @@ def _load_whole_weights(module: nn.Module, state: dict[str, Any], prefix: str, *
         if saved is None or not is_sharded(parameter) or deepspeed_internals.is_held_gathered(parameter):
             continue
         if not is_sharded(saved) and tuple(saved.shape) != (0,):
-            shape = getattr(parameter, "ds_shape", parameter.shape)
+            shape = deepspeed_internals.whole_shape(parameter)
             if saved.shape != shape:
                 raise RuntimeError(f"{prefix + name} is {saved.shape} in the checkpoint, but {shape} in the model.")
             assign(parameter, saved)

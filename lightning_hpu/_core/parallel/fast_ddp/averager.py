@@ -38,7 +38,7 @@ class GradientAverager:
         self._wire_dtype, self._whole, self._gapless = wire_dtype, whole, gapless
         self._depth = {id(parameter): depth for depth, parameter in enumerate(forward_order)}
         self._local: set[int] = set()
-        self._trainable: list[Tensor] = []
+        self._shared: list[Tensor] = []  # the model's parameters, frozen ones too
         self._buffers: list[FlatGradients] = []
         self._owned: dict[Optimizer, list[FlatGradients]] = {}
         self._members: dict[int, Tensor] = {}
@@ -53,7 +53,7 @@ class GradientAverager:
         whole = not overlap or has_collectives or lazy
         averager = cls(wire_dtype, whole=whole, forward_order=model.parameters(), gapless=lazy)
         averager._local = replicas.local_parameters(model)
-        averager._trainable = list(filter(averager._needs_room, model.parameters()))
+        averager._shared = [parameter for parameter in model.parameters() if id(parameter) not in averager._local]
         return averager
 
     def before_backward(self, optimizers: Sequence[Optimizer], *, surely_last: bool = False) -> None:
@@ -76,7 +76,7 @@ class GradientAverager:
         if self._unowned is None:
             # In lazy mode, an optimizer that was made before the move holds other objects than the model.
             held = set(map(successor, self._members.values()))
-            left_out = (parameter for parameter in self._trainable if parameter not in held)
+            left_out = (parameter for parameter in self._shared if parameter not in held)
             self._unowned = UnownedGradients(left_out, self._wire_dtype, gapless=self._gapless)
         self._unowned.average()
 
@@ -88,13 +88,13 @@ class GradientAverager:
             flat.learn_order()
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """Every rank joins the next step's collective, also one that runs no backward pass until then."""
+        """Have this rank join the next step's collective, even if it runs no backward pass until then."""
         for flat in self._owned.get(optimizer, ()):
             flat.is_averaged = False
 
     def release(self) -> None:
         self._release_buffers()
-        self._trainable = []
+        self._shared = []
 
     def _release_buffers(self) -> None:
         for flat in self._buffers:

@@ -42,13 +42,16 @@ class FlatGradients:
         return self._slices.views
 
     def learn_order(self) -> None:
-        """On every rank, after `average`. A slice waits for all before it, so gradients should lie as they arrive."""
+        """Agree on the order in which gradients arrive, on every rank and after `average`.
+
+        A slice waits for all before it, so they should lie in that order.
+        """
         if self._overlap and not self._knows_order:
             self._knows_order = True
             self._next_order = [self.parameters[index] for index in self._overlap.agreed_order()]
 
     def begin_last_pass(self) -> None:
-        """In place of `attach`, when `average` follows the backward pass."""
+        """Prepare a backward pass that `average` will follow. This replaces `attach`."""
         # Unpacked gradients take memory of their own. So the buffer must be small, or be packed slice by slice.
         has_room = self._overlap.starts_early if self._overlap else not self._whole
         self.attach(packs=has_room and not self.parameters[0].is_cpu)  # a CPU has no launches to save
@@ -80,14 +83,14 @@ class FlatGradients:
                 parameter.grad, self._blank[index] = view, torch_internals.version(view)
 
     def _reorder(self) -> None:
-        """Not before `zero_grad` has let go of the old slices, or both would be held at once."""
+        """Lay out the learnt order. Before `zero_grad` has let go of the old slices, both would be held at once."""
         if self._overlap and self._next_order:
             self.parameters, self._next_order = self._next_order, []
             self._slices.lay_out(self.parameters)
             self._overlap.watch(self.parameters)
 
     def _renew_views(self) -> None:
-        """An old view stays its parameter's gradient, for `attach` to copy, unless nothing has used it."""
+        """Replace loose views. An old one stays its parameter's gradient, for `attach` to copy, if it was used."""
         for index in self._slices.views_to_renew():
             parameter, view = self.parameters[index], self._views[index]
             if self._blank.pop(index, None) == torch_internals.version(view) and parameter.grad is view:

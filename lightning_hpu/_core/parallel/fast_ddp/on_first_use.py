@@ -48,7 +48,10 @@ def average_now(parameters: Iterable[Tensor]) -> None:
 
 @cache
 def average_before_bare_steps() -> None:
-    """From now on. An optimizer that is stepped past the strategy asks which gradients are None before it uses any."""
+    """Install a hook that averages before each step.
+
+    An optimizer that is stepped past the strategy asks which gradients are None before it uses any.
+    """
 
     def average(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if any(map(callable, (*args, *kwargs.values()))):  # the closure has yet to make the gradients

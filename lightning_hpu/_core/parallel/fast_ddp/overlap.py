@@ -36,7 +36,7 @@ class Overlap:
         ]
 
     def agreed_order(self) -> list[int]:
-        """The order of the last pass on the rank that saw the most gradients. What it did not see comes last."""
+        """Return the order of the last pass on the rank that saw the most gradients. The others come last."""
         seen = max(Exchange("arrivals").gather(list(self._arrived)), key=len)
         return list(dict.fromkeys([*seen, *range(len(self._parameters))]))
 

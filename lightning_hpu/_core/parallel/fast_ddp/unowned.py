@@ -10,26 +10,29 @@ from lightning_hpu._core.parallel.fast_ddp.flat import FlatGradients
 
 
 class UnownedGradients:
-    """A module may update these at any time, so they are averaged after each backward pass, as in DDP.
+    """Averages them after each backward pass, as DDP does, since a module may update them at any time.
 
     They take no room until one has a gradient, since a large teacher that was left unfrozen never gets any.
     """
 
     def __init__(self, parameters: Iterable[Tensor], wire_dtype: torch.dtype, *, gapless: bool) -> None:
-        self._parameters, self._wire_dtype, self._gapless = list(parameters), wire_dtype, gapless
+        self._waiting, self._wire_dtype, self._gapless = list(parameters), wire_dtype, gapless
         self._buffers: list[FlatGradients] = []
 
     def average(self) -> None:
-        if not self._buffers and any(parameter.grad is not None for parameter in self._parameters):
+        if any(parameter.requires_grad and parameter.grad is not None for parameter in self._waiting):
             self._lay_out()
         for flat in self._buffers:
             flat.attach()
             flat.average()
 
     def _lay_out(self) -> None:
+        """Give room to those that are trained by now. The others may be unfrozen later."""
         groups: dict[Any, list[Tensor]] = {}
-        for parameter in self._parameters:
-            groups.setdefault((parameter.dtype, parameter.device), []).append(parameter)
-        self._buffers = [
+        for parameter in self._waiting:
+            if parameter.requires_grad:
+                groups.setdefault((parameter.dtype, parameter.device), []).append(parameter)
+        self._waiting = [parameter for parameter in self._waiting if not parameter.requires_grad]
+        self._buffers += [
             FlatGradients(group, self._wire_dtype, whole=True, gapless=self._gapless) for group in groups.values()
         ]

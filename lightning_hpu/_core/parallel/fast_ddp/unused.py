@@ -37,7 +37,7 @@ class UsageFlags:
 
 
 class UsageInStore:
-    """For a buffer without room for flags. Ranks list their unused parameters in the job's store.
+    """Lists each rank's unused parameters in the job's store, for a buffer without room for flags.
 
     When the last collective has ended every rank has begun it, so all lists are there.
     """

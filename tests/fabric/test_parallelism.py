@@ -1,0 +1,128 @@
+"""What the table of features does not reach: ranks that differ in what they do, and what a step costs."""
+
+import pytest
+import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from lightning_hpu import emulator
+from lightning_hpu.fabric import HPUPrecision
+from tests import models
+from tests.fabric.loops import fabric
+
+INPUTS = torch.randn(4, 2, 3, 4, generator=torch.Generator().manual_seed(0))  # step, rank, row, feature
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+
+
+def loss(net, x):
+    return (net(x) - x).square().mean()
+
+
+def assert_same_weights(net, plain):
+    torch.testing.assert_close([p.detach().cpu() for p in net.parameters()], [p.detach() for p in plain.parameters()])
+
+
+@pytest.mark.hpu(ranks=2)
+def test_under_fast_ddp_a_rank_may_leave_out_a_backward_pass_and_still_clip(lazy):
+    run, plain = fabric("hpu_fast_ddp"), network()
+    net = network()
+    net, optimizer = run.setup(net, torch.optim.SGD(net.parameters(), 0.5))
+    reference = torch.optim.SGD(plain.parameters(), 0.5)
+    for step, inputs in enumerate(INPUTS):
+        present = [0] if step == 2 else [0, 1]
+        if run.global_rank in present:
+            run.backward(loss(net, inputs[run.global_rank].to(run.device)))
+        run.clip_gradients(net, optimizer, max_norm=0.1)
+        (sum(loss(plain, inputs[rank]) for rank in present) / 2).backward()
+        nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+    assert_same_weights(net, plain)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_fast_ddp_averages_once_for_two_optimizers_and_lets_one_rank_evaluate_alone():
+    run, net = fabric("hpu_fast_ddp"), network()
+    net[0].register_buffer("count", torch.full((), float(run.global_rank + 1)), persistent=False)
+    net, *optimizers = run.setup(net, *(torch.optim.SGD(net[index].parameters(), 0.1) for index in (0, 2)))
+    x = INPUTS[0, run.global_rank].to(run.device)
+    before = emulator.counts().collectives
+    run.backward(loss(net, x))
+    for optimizer in optimizers:
+        optimizer.step()
+    assert emulator.counts().collectives - before == 3  # the gradients, and the buffers after each step
+    if run.is_global_zero:
+        probe = x.clone().requires_grad_()
+        torch.autograd.grad(net(probe).sum(), probe)
+        assert emulator.counts().collectives - before == 3
+
+
+@pytest.mark.hpu(ranks=2)
+def test_ddp_keeps_its_communication_hook_while_layers_are_frozen_in_turn(lazy):
+    run, plain, calls = fabric("hpu_ddp"), network(), []
+    net = network()
+    net, optimizer = run.setup(net, torch.optim.SGD(net.parameters(), 0.5))
+    net._forward_module.register_comm_hook(None, lambda _, bucket: calls.append(1) or allreduce_hook(None, bucket))
+    reference = torch.optim.SGD(plain.parameters(), 0.5)
+    for step, inputs in enumerate(INPUTS):
+        for layers in (net.module, plain):
+            layers[0].requires_grad_(step % 2 == 0)
+            layers[2].requires_grad_(step % 2 == 1)
+        run.backward(loss(net, inputs[run.global_rank].to(run.device)))
+        loss(plain, inputs).backward()
+        for each in (optimizer, reference):
+            each.step()
+            each.zero_grad()
+    assert len(calls) == len(INPUTS)
+    assert_same_weights(net, plain)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("strategy", ["hpu_fast_ddp", "hpu_ddp"])
+def test_the_trainer_averages_a_layer_that_is_unfrozen_outside_the_optimizer(strategy):
+    class Model(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = network()
+            self.net[0].requires_grad_(False)
+
+        def on_train_batch_start(self, batch, index):
+            self.net[0].requires_grad_(index > 0)
+
+        def training_step(self, batch):
+            return loss(self.net, batch if batch.is_cpu else batch[self.global_rank])
+
+        @torch.no_grad()
+        def on_train_batch_end(self, *_):
+            for parameter in self.net[0].parameters():
+                if parameter.grad is not None:
+                    parameter.sub_(parameter.grad)
+                    parameter.grad = None
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.net[2].parameters(), 0.5)
+
+    model, plain = Model(), Model()
+    models.trainer("cpu", devices=1, strategy="auto").fit(plain, models.loader(list(INPUTS)))
+    models.trainer("hpu", devices=2, strategy=strategy).fit(model, models.loader(list(INPUTS)))
+    assert_same_weights(model, plain)
+
+
+@pytest.mark.hpu
+def test_keep_wide_must_name_a_layer_of_some_model():
+    def first_pass(name):
+        run = fabric(plugins=HPUPrecision("fp8", keep_wide=[name]))
+        first = run.setup(network())
+        run.setup(nn.ModuleDict({"encoder": nn.Linear(4, 4)}))
+        return first(torch.ones(2, 4, device=run.device))
+
+    assert first_pass("encoder").shape == (2, 4)
+    with pytest.raises(MisconfigurationException, match="'encodr', which names no layer"):
+        first_pass("encodr")
