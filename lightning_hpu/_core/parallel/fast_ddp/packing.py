@@ -9,7 +9,7 @@ from lightning_hpu._core import torch_internals
 
 
 class Packing:
-    """A parameter that waits here has no `grad` during the backward pass, so autograd hands over its own tensor.
+    """Collects the gradients that autograd hands over, as it does for a parameter that has no `grad`.
 
     One that was ever unused does not wait again. So the lists settle, and a card compiles them only once.
     """

@@ -20,7 +20,7 @@ _Transfer = tuple[Tensor, Tensor, Any]  # a slice, the same in the wire's type, 
 
 
 class Slices:
-    """Every rank starts the same collectives in the same order. When it starts them is its own affair.
+    """Averages its slices in one order on every rank, though each rank may start them at other moments.
 
     Each slice has a storage of its own, because on a card a collective holds up every use of its storage.
 
@@ -39,7 +39,7 @@ class Slices:
         self._under_way: list[_Transfer] = []
 
     def lay_out(self, parameters: Sequence[Tensor]) -> None:
-        """It lets go of any earlier slices before it allocates."""
+        """Allocate slices for these parameters, after letting go of any earlier ones."""
         self._slices: list[Tensor] = []
         self.views: list[Tensor] = []
         self._homes: list[tuple[Tensor, int]] = []  # each view's slice, and its offset there
@@ -64,7 +64,7 @@ class Slices:
         self._homes += [(buffer, offset) for offset in offsets]
 
     def is_loose(self, index: int) -> bool:
-        """Whether `grad.data = ...` has given the view other memory."""
+        """Say whether `grad.data = ...` has given the view other memory."""
         view, (buffer, offset) = self.views[index], self._homes[index]
         if self._gapless:  # in lazy mode, a view's storage can lag behind its buffer's
             return view.storage_offset() != offset
@@ -88,7 +88,7 @@ class Slices:
             buffer.zero_()
 
     def due(self, ready: int) -> list[range]:
-        """The spans of the slices that have not started, and lie within the first `ready` gradients."""
+        """Give the spans of the slices that have not started, and lie within the first `ready` gradients."""
         return self.spans[len(self._under_way) : bisect_right(self._ends, ready)]
 
     def start_next(self) -> None:
@@ -107,7 +107,7 @@ class Slices:
             self._receive(*self._under_way.pop(0))
 
     def wait_on_host(self) -> None:
-        """After `finish`: return when the last collective has ended, which every rank must then have begun."""
+        """Wait, after `finish`, until the last collective has ended. Every rank must then have begun it."""
         self._slices[-1][:1].cpu()
 
     def _send(self, buffer: Tensor, async_op: bool) -> _Transfer:
@@ -128,7 +128,7 @@ def _view(parameter: Tensor, buffer: Tensor, offset: int) -> Tensor:
 
 
 def _ends(sizes: list[int]) -> list[int]:
-    """After how many gradients each slice ends. The first are small, so that the link starts early."""
+    """Say after how many gradients each slice ends. The first are small, so that the link starts early."""
     total = sum(sizes)
     if total < max(_LEAST_BYTES, len(sizes) * _LEAST_MEAN_BYTES):
         return [len(sizes)]
