@@ -1,5 +1,6 @@
 """This process never emulates. A test marked `hpu` runs in forked processes that do, one per rank."""
 
+import gc
 import importlib
 import os
 import warnings
@@ -16,16 +17,21 @@ for name in (
 ):
     os.environ.pop(name, None)
 
+# With the default of 700, a fifth of the time of the imports goes into collections.
+gc.set_threshold(50_000)
+
 import pytest  # noqa: E402
 import torch  # noqa: E402
 
+from lightning_hpu._core.graphs import host_draws  # noqa: E402
 from lightning_hpu.emulator.build import core_library  # noqa: E402
 from tests.processes import fork_ranks  # noqa: E402
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "hpu(cards, ranks, lazy, env): run the test on each rank of an emulated host")
-    config.addinivalue_line("markers", "slow: slow by nature, so left to `make test-all`")
+    config.addinivalue_line("markers", "slow: slow by nature, so left out of `make test`")
+    config.addinivalue_line("markers", "exhaustive: a slow variation of what CI runs, so left to `make test-all`")
     torch.set_num_threads(1)  # a plugin of pytest may have imported it before the variables were set
     core_library()
     # Most forks compile an update, and would each spend a second on these imports.
@@ -33,6 +39,15 @@ def pytest_configure(config):
         warnings.simplefilter("ignore", DeprecationWarning)  # torch's own, about torch
         for module in ("functorch.compile", "networkx", "torch._dynamo.backends.common", "torch._inductor.compile_fx"):
             importlib.import_module(module)
+
+
+def pytest_collection_finish():
+    """Search the imported modules for random generators once, on behalf of all forks.
+
+    A fork freezes its heap. HPU graphs would then search it in Python, for seconds, whenever a model is set up.
+    """
+    inherited = list(host_draws.HostGenerators()._known.values())
+    host_draws._reachable_objects = lambda: [*inherited, *gc.get_objects()]
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "lazy"])

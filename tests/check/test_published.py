@@ -7,6 +7,7 @@ from lightning_hpu.diagnostics import timing
 from tests.processes import ROOT
 
 MANUAL = (ROOT / "docs" / "estimates.md").read_text()
+IN_CI = ["bert-base-batch32", "t5-3b", "bloomz-7b1", "sd-generation", "sd3-2b-training-batch16"]
 
 
 def test_the_constants_and_the_manuals_errors_are_those_of_the_fit():
@@ -27,7 +28,9 @@ def test_models_that_were_left_out_of_the_fit_are_predicted():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", presets.PRESETS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in IN_CI else pytest.mark.exhaustive) for name in presets.PRESETS]
+)
 def test_a_preset_builds_steps_and_fits_at_full_size(name, tmp_path):
     result = presets.estimated(name, tmp_path)
     assert result.for_card("gaudi2")["fits"]

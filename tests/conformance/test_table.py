@@ -4,6 +4,7 @@ The reference runs on one CPU in float32: stock Lightning for the Trainer's tabl
 """
 
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -45,28 +46,37 @@ def table(adapter):
     return {row[0]: {STRATEGIES[name]: cell for name, cell in zip(header[1:], row[1:], strict=True)} for row in rows}
 
 
-def run_features(adapter, *setting):
-    """Return each feature's outcome: its results, a string for a refusal, or a list of lines for any other error."""
-    make_bench, features = ADAPTERS[adapter]
-    bench = make_bench(*setting)
+def run_feature(function, bench):
+    """Return a feature's results, a string for a refusal, or a list of lines for any other error."""
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    os.makedirs(folder := f"{bench.accelerator}", exist_ok=True)
-    os.chdir(folder)
-    outcomes = {}
-    for name, function in features.items():
-        if re.search(os.environ.get("FEATURES", ""), name):  # to try some alone
-            try:
-                outcomes[name] = function(bench)
-            except Exception as error:
-                is_refusal = isinstance(error, MisconfigurationException) or FABRICS_REFUSAL in str(error)
-                outcomes[name] = str(error) if is_refusal else traceback.format_exc(limit=-6).splitlines()
+    # DeepSpeed collects garbage after each run, and would walk all that earlier features have imported and traced.
+    gc.collect()
+    gc.freeze()
+    try:
+        return function(bench)
+    except Exception as error:
+        is_refusal = isinstance(error, MisconfigurationException) or FABRICS_REFUSAL in str(error)
+        return str(error) if is_refusal else traceback.format_exc(limit=-6).splitlines()
+
+
+def run_features(adapter, pattern, accelerator, strategies, precision, ranks):
+    """Return the outcome of each feature whose name matches, by strategy and name."""
+    make_bench, features = ADAPTERS[adapter]
+    start, outcomes = Path.cwd(), {}
+    for strategy in strategies:
+        (start / strategy).mkdir(exist_ok=True)
+        os.chdir(start / strategy)
+        bench = make_bench(accelerator, strategy, precision, ranks)
+        for name in filter(re.compile(pattern).search, features):
+            outcomes[strategy, name] = run_feature(features[name], bench)
     return outcomes
 
 
 @functools.cache
-def reference(adapter):
-    return fork_ranks(lambda: run_features(adapter, "cpu", "auto", "32-true", 1), cards=0)[0]
+def reference(adapter, pattern):
+    (outcomes,) = fork_ranks(lambda: run_features(adapter, pattern, "cpu", ["auto"], "32-true", 1), cards=0)
+    return {name: outcome for (_, name), outcome in outcomes.items()}
 
 
 def differences(actual, expected, tolerance):
@@ -82,8 +92,7 @@ def differences(actual, expected, tolerance):
             yield f"{name} is {actual[name]}, not {value}"
 
 
-def faults(adapter, name, outcome, strategy, precision):
-    row = table(adapter)[name]
+def faults(row, strategy, precision, outcome, expected):
     cell = row[strategy]
     is_refused = cell == "refused" or f"`{precision}`" in cell
     if isinstance(outcome, list):
@@ -97,30 +106,55 @@ def faults(adapter, name, outcome, strategy, precision):
     elif is_refused:
         yield "is not refused"
     else:
-        yield from differences(outcome, reference(adapter)[name], TOLERANCES[precision])
+        yield from differences(outcome, expected, TOLERANCES[precision])
+
+
+def check(adapter, pattern, strategies, precision, is_lazy):
+    """Run the matching rows under the strategies, all in one job, and fail with every cell that does not hold."""
+    ranks, found = 1 if strategies == ["hpu_single"] else 2, {}
+    job = functools.partial(run_features, adapter, pattern, "hpu", strategies, precision, ranks)
+    for outcomes in fork_ranks(job, ranks=ranks, lazy=is_lazy):
+        assert outcomes, f"No feature matches {pattern}."
+        for (strategy, name), outcome in outcomes.items():
+            for fault in faults(table(adapter)[name], strategy, precision, outcome, reference(adapter, pattern)[name]):
+                found[f"{name} [{strategy}]: {fault}"] = None
+    if found:
+        pytest.fail("\n".join(found), pytrace=False)
+
+
+def strategies_of(adapter, is_lazy):
+    return [strategy for strategy in next(iter(table(adapter).values())) if not (is_lazy and strategy == "hpu_fsdp")]
+
+
+def marks(strategy, precision, is_lazy):
+    """Leave float32 in eager mode to `make test`, and give CI each other precision in one mode."""
+    if precision == "32-true" and not is_lazy:
+        return []
+    is_lazy_in_ci = precision in ("16-mixed", "fp8") and strategy != "hpu_fsdp"
+    return [pytest.mark.slow] if is_lazy == is_lazy_in_ci else [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def cases():
-    for adapter in ADAPTERS:
-        strategies = next(iter(table(adapter).values()))
-        for strategy, precision, lazy in itertools.product(strategies, TOLERANCES, (False, True)):
-            if strategy != "hpu_fsdp" or not (lazy or precision == "16-mixed"):  # FSDP refuses these
-                marks = [pytest.mark.slow] if lazy or precision != "32-true" else []
-                name = f"{adapter}-{strategy}-{precision}-{'lazy' if lazy else 'eager'}"
-                yield pytest.param(adapter, strategy, precision, lazy, marks=marks, id=name)
+    for adapter, precision, is_lazy in itertools.product(ADAPTERS, TOLERANCES, (False, True)):
+        for strategy in strategies_of(adapter, is_lazy):
+            if (strategy, precision) != ("hpu_fsdp", "16-mixed"):  # FSDP has no loss scaling
+                name = f"{adapter}-{strategy}-{precision}-{'lazy' if is_lazy else 'eager'}"
+                yield pytest.param(
+                    adapter, strategy, precision, is_lazy, marks=marks(strategy, precision, is_lazy), id=name
+                )
 
 
 @pytest.mark.parametrize(("adapter", "strategy", "precision", "is_lazy"), list(cases()))
 def test_each_cell_gives_the_references_result_or_a_refusal(adapter, strategy, precision, is_lazy):
-    ranks = 1 if strategy == "hpu_single" else 2
-    found = {}
-    for outcomes in fork_ranks(
-        lambda: run_features(adapter, "hpu", strategy, precision, ranks), ranks=ranks, lazy=is_lazy
-    ):
-        for name, outcome in outcomes.items():
-            found |= {f"{name}: {fault}": None for fault in faults(adapter, name, outcome, strategy, precision)}
-    if found:
-        pytest.fail("\n".join(found), pytrace=False)
+    """The variable `FEATURES`, a regular expression, picks rows by their names."""
+    check(adapter, os.environ.get("FEATURES", ""), [strategy], precision, is_lazy)
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_every_strategy_accumulates_clips_and_resumes(adapter, lazy):
+    single, *parallel = strategies_of(adapter, lazy)
+    for strategies in ([single], parallel):
+        check(adapter, "Gradient accumulation|by norm and by value|[Rr]esum", strategies, "32-true", lazy)
 
 
 def test_the_tables_have_every_feature_and_every_callback_of_lightning():

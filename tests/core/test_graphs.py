@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import random
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from torchmetrics import MeanSquaredError
 from transformers import BertConfig, BertForMaskedLM, BertForPreTraining, LlamaConfig, LlamaForCausalLM
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy
+from lightning_hpu._core.graphs.host_draws import _reachable_objects
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, trainer
 
 pytestmark = pytest.mark.hpu(lazy=True)
@@ -143,7 +145,12 @@ def test_a_module_that_a_replay_would_get_wrong_runs_as_python_and_says_so(reaso
 GLOBAL_GENERATORS = random.Random(), np.random.RandomState()  # made before the tests' `gc.freeze`
 
 
-def test_draws_on_the_host_go_on_wherever_their_generator_is_kept():
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_draws_on_the_host_go_on_wherever_their_generator_is_kept(is_frozen, monkeypatch):
+    monkeypatch.setattr("lightning_hpu._core.graphs.host_draws._reachable_objects", _reachable_objects)  # see conftest
+    if not is_frozen:
+        gc.unfreeze()
+
     class Scaled(nn.Linear):
         def __init__(self, draw, **attributes):
             super().__init__(8, 8)
