@@ -85,17 +85,24 @@ def torchs_clipping(bench):
 
 @feature
 def reading_norms(bench):
-    """Reading the norm of a gradient or a weight with `item()`"""
+    """Reading the norm of a gradient with `item()`"""
     loop, gradients = bench.loop(), []
 
     def read():
         loop.unscale()
         gradients.extend(parameter.grad.norm().item() for parameter in loop.model.parameters())
 
-    results = loop.train(2, before_step=read)
+    return loop.train(2, before_step=read) | {"gradients": torch.tensor(gradients)}
+
+
+@feature
+def reading_norms_of_weights(bench):
+    """Reading the norm of a weight with `item()`"""
+    loop = bench.loop()
+    results = loop.train(1)
     weights = [parameter.norm().item() for parameter in loop.model.parameters()]
     means = [parameter.detach().abs().mean().item() for parameter in loop.model.parameters()]
-    return results | {"gradients": torch.tensor(gradients), "weights": torch.tensor(weights + means)}
+    return results | {"weights": torch.tensor(weights + means)}
 
 
 @feature

@@ -16,7 +16,7 @@ from lightning_hpu._core.parallel import shards
 
 
 def save_whole(io: Any, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
-    """An ordinary file, which opens anywhere. `io` is the strategy's checkpoint plugin."""
+    """Gather a checkpoint on rank 0 and save it as an ordinary file, which opens anywhere."""
     checkpoint = shards.gather_on_rank_zero(checkpoint)
     if dist.get_rank() == 0:
         io.save_checkpoint(checkpoint, path, storage_options=storage_options)
@@ -24,7 +24,7 @@ def save_whole(io: Any, checkpoint: dict[str, Any], path: PathLike, storage_opti
 
 @contextmanager
 def new_folder(path: PathLike, storage_options: Any, *, marker: str) -> Iterator[Path]:
-    """A folder for all ranks to write in. It replaces `path`, a file or a folder with `marker`, once complete."""
+    """Yield a folder for all ranks to write in. Once complete it replaces `path`, a file or a folder with `marker`."""
     if storage_options is not None or "://" in str(path):
         raise MisconfigurationException(
             f"Every rank writes its own part of a sharded checkpoint, so {path} must be a plain path, without"
@@ -38,11 +38,3 @@ def new_folder(path: PathLike, storage_options: Any, *, marker: str) -> Iterator
     with atomic.replacing(target, leads=dist.get_rank() == 0, barrier=barrier) as partial:
         partial.mkdir(exist_ok=True)
         yield partial
-
-
-def refuse_if_weights_only(folder: PathLike, weights_only: bool | None) -> None:
-    if weights_only:
-        raise MisconfigurationException(
-            f"{folder} is a folder of pickles, which cannot be read with `weights_only=True`. If you trust it, leave"
-            " that argument out."
-        )

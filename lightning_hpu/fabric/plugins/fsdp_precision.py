@@ -1,3 +1,5 @@
+"""The precision plugin of FSDP."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +12,7 @@ from .precision import HPUPrecision
 
 
 class HPUFSDPPrecision(HPUPrecision):
-    """In `bf16-mixed` and `fp8`, shards and gradients are float32, and weights are gathered in bfloat16."""
+    """Sets the types under FSDP. In `bf16-mixed` and `fp8`, float32 shards are gathered in bfloat16."""
 
     def __init__(
         self,
@@ -26,5 +28,5 @@ class HPUFSDPPrecision(HPUPrecision):
 
     @override
     def convert_module(self, module: nn.Module) -> nn.Module:
-        """The strategy converts it, once, before sharding."""
+        """Leave the module as it is. The strategy converts it, once, before sharding."""
         return module

@@ -1,26 +1,22 @@
 """PyTorch's FSDP2 on Gaudi."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.parallel import folders as checkpoints
 from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
 from lightning_hpu._core.parallel.fsdp import sharder as fsdp
-from lightning_hpu._core.parallel.fsdp.checkpoint import Part
 from lightning_hpu._core.parallel.fsdp.parallelism import FSDP
 from lightning_hpu._core.parallel.fsdp.units import Policy
-from lightning_hpu._core.parallel.wrapper import unwrap
-from lightning_hpu._core.torch_internals import tree_leaves
 from lightning_hpu.config import GaudiConfig
 
 from .._lightning import (
@@ -47,6 +43,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
 
     strategy_name = "hpu_fsdp"
     precision_class = HPUFSDPPrecision
+    parallelism: FSDP
 
     def __init__(
         self,
@@ -100,21 +97,14 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
         filter: dict[str, Callable[[str, Any], bool]] | None = None,
     ) -> None:
         checkpoint = self._convert_stateful_objects_in_state(state, filter or {})
-        if self._sharder.state_dict_type == "full":
-            checkpoints.save_whole(self.checkpoint_io, checkpoint, path, storage_options)
-        else:
-            checkpoint = fsdp_checkpoint.copy_containers(checkpoint)
-            fsdp_checkpoint.save_folder(checkpoint, _parts(checkpoint, state), path, storage_options)
+        self.parallelism.save(checkpoint, state, path, self.checkpoint_io, storage_options)
 
     @override
     def load_checkpoint(
         self, path: PathLike, state: Any = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        path = self.broadcast(path)
-        if os.path.isdir(path):
-            checkpoint = self._read_folder(path, state, weights_only)
-        else:
-            checkpoint = load_mapped(self.checkpoint_io, path, weights_only)
+        read_file = partial(load_mapped, self.checkpoint_io)
+        checkpoint = self.parallelism.load(self.broadcast(path), state, read_file, weights_only)
         if isinstance(state, nn.Module | Optimizer):  # from `load_raw`
             checkpoint, state = {"": checkpoint}, {"": state}
         state = state or {}
@@ -128,29 +118,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
                 state[name] = checkpoint.pop(name)
         return checkpoint
 
-    def _read_folder(self, folder: PathLike, state: Any, weights_only: bool | None) -> dict[str, Any]:
-        """Sharded entries that `state` does not ask for are left out."""
-        if not (state and isinstance(state, dict)):
-            raise ValueError(
-                f"{folder} is a sharded checkpoint, which loads only into the model that it fits:"
-                ' `fabric.load(path, {"model": model})`.'
-            )
-        checkpoints.refuse_if_weights_only(folder, weights_only)
-        checkpoint = load_mapped(self.checkpoint_io, fsdp_checkpoint.meta_file(folder), weights_only)
-        fsdp_checkpoint.read_shards(_parts(checkpoint, state), folder)
-        return {name: value for name, value in checkpoint.items() if name in state or not _lacks_values(value)}
-
     @staticmethod
     @override
     def adapt_optimizer_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
         return fsdp_checkpoint.split(saved, optimizer)
-
-
-def _parts(checkpoint: dict[str, Any], state: dict[str, Any]) -> Iterator[Part]:
-    for name, owner in state.items():
-        if name in checkpoint and isinstance(owner, nn.Module | Optimizer):
-            yield Part(name, checkpoint[name], unwrap(owner) if isinstance(owner, nn.Module) else owner)
-
-
-def _lacks_values(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in tree_leaves(value))

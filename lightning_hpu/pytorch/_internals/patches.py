@@ -3,17 +3,14 @@
 import copy
 import os
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from lightning_hpu._core import bridge, random_state
-from lightning_hpu._core.checkpoints import load as load_file
 from lightning_hpu._core.checkpoints import load_as_in_eager_mode
 from lightning_hpu._core.connector import refuse_other_adapters
-from lightning_hpu._core.parallel import folders as checkpoints
 from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
 from lightning_hpu._core.parallel.zero import weights as deepspeed_weights
 from lightning_hpu._core.patching import replace
@@ -74,14 +71,13 @@ def _require_same_accumulation(trainer: Any, loader: StaticLoader) -> None:
 
 
 def _load_file_or_folder(stock: Callable[..., Any], path: Any, *args: Any, **options: Any) -> Any:
-    """For `load_from_checkpoint`, which gets the folders of DeepSpeed and FSDP as `best_model_path`."""
+    """Let `load_from_checkpoint` open the folders of DeepSpeed and FSDP, which it gets as `best_model_path`."""
     if not (isinstance(path, str | Path) and os.path.isdir(path)):
         return stock(path, *args, **options)
-    checkpoints.refuse_if_weights_only(path, options.get("weights_only"))
+    weights_only = options.get("weights_only")
     if Path(path, deepspeed_weights.MARKER).exists():
-        return deepspeed_weights.read(Path(path), lazily=False)
-    load = partial(load_file, map_location="cpu", weights_only=options.get("weights_only"))
-    return fsdp_checkpoint.read_weights(path, load)
+        return deepspeed_weights.read(Path(path), lazily=False, weights_only=weights_only)
+    return fsdp_checkpoint.load_trainer_folder(path, None, [], weights_only)
 
 
 def _map_location(stock: Callable[..., Any], stored: Any, location: Any) -> Any:

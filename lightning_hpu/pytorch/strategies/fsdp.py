@@ -1,24 +1,21 @@
 """PyTorch's FSDP2 on Gaudi."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
-from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.checkpoints import PathLike
-from lightning_hpu._core.parallel import folders as checkpoints
 from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
 from lightning_hpu._core.parallel.fsdp import sharder as fsdp
-from lightning_hpu._core.parallel.fsdp.checkpoint import Part
-from lightning_hpu._core.parallel.fsdp.guard import ShardGuard
+from lightning_hpu._core.parallel.fsdp.guard import WholeScalars
 from lightning_hpu._core.parallel.fsdp.parallelism import FSDP
 from lightning_hpu._core.parallel.fsdp.units import Policy
 from lightning_hpu.config import GaudiConfig
@@ -60,6 +57,7 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
     strategy_name = "hpu_fsdp"
     precision_class = HPUFSDPPrecision
     model: Any
+    parallelism: FSDP
 
     def __init__(
         self,
@@ -120,12 +118,9 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
         # Buffers that FSDP allocates in inference mode could never be trained with.
         _internals.evaluate_without_inference_mode(trainer)
         precision: Any = self.precision_plugin
-        precision.gradient_access = fsdp.WholeScalars()
+        precision.gradient_access = WholeScalars()
         precision.is_manual = not trainer.lightning_module.automatic_optimization
         self.runtime.keep_until_undone(averaging.on_whole_weights(trainer, self.model.reshard_all))
-        self.runtime.keep_until_undone(ShardGuard())
-        # A backward pass of the user's own, as for a gradient penalty, leaves a graph that still needs the weights.
-        self.model.reshard_after_backward(False)
 
     @override
     def model_to_device(self) -> None:
@@ -139,16 +134,6 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
     def configure_ddp(self) -> None:
         """FSDP averages the gradients."""
 
-    # Steps. Between them `parameters()` are the shards, which are what the optimizer steps.
-
-    @override
-    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        assert self.lightning_module is not None
-        if not self.lightning_module.automatic_optimization:  # still inside the step, so the root has yet to see it
-            closure_loss = self.model(lambda: closure_loss)
-        with self.model.last_backward():
-            return super().backward(closure_loss, *args, **kwargs)
-
     # Checkpoints
 
     @property
@@ -158,29 +143,16 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
-        if self._sharder.state_dict_type == "full":
-            checkpoints.save_whole(self.checkpoint_io, checkpoint, filepath, storage_options)
-        else:
-            checkpoint = fsdp_checkpoint.copy_containers(checkpoint)
-            fsdp_checkpoint.save_folder(checkpoint, self._parts(checkpoint, self.optimizers), filepath, storage_options)
+        module, io = self.lightning_module, self.checkpoint_io
+        self.parallelism.save_run(checkpoint, module, self.optimizers, filepath, io, storage_options)
 
     @override
     def load_checkpoint(self, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-        path = self.broadcast(checkpoint_path)
-        if not os.path.isdir(path):
-            return load_mapped(self.checkpoint_io, path, weights_only)
-        checkpoints.refuse_if_weights_only(path, weights_only)
-        checkpoint = load_mapped(self.checkpoint_io, fsdp_checkpoint.meta_file(path), weights_only)
-        optimizers = self.optimizers if self.model.module.trainer.state.fn == "fit" else []
-        fsdp_checkpoint.read_shards(self._parts(checkpoint, optimizers), path)
-        return checkpoint
-
-    def _parts(self, checkpoint: dict[str, Any], optimizers: list[Optimizer]) -> Iterator[Part]:
-        yield Part("state_dict", checkpoint["state_dict"], self.model.module)
-        for number, (state, optimizer) in enumerate(
-            zip(checkpoint.get("optimizer_states", ()), optimizers, strict=False)
-        ):
-            yield Part(f"optimizer_{number}", state, optimizer)
+        module: Any = self.lightning_module
+        path, optimizers = self.broadcast(checkpoint_path), self.optimizers if module.trainer.state.fn == "fit" else []
+        return self.parallelism.load_run(
+            path, module, optimizers, partial(load_mapped, self.checkpoint_io), weights_only
+        )
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
@@ -189,7 +161,4 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
 
 
 def _run_inside_root(root: Any, module: nn.Module, step: str, *args: Any, **kwargs: Any) -> Any:
-    output = root(lambda: getattr(module, step)(*args, **kwargs))
-    if step != "training_step":  # no backward pass will
-        root.reshard_all()
-    return output
+    return root.run(lambda: getattr(module, step)(*args, **kwargs), trains=step == "training_step")

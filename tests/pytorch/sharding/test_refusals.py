@@ -1,5 +1,4 @@
 import copy
-import inspect
 import re
 import sys
 
@@ -140,10 +139,10 @@ def test_a_shard_takes_whole_values_as_its_data_but_no_other_type():
 @pytest.mark.hpu(ranks=2)
 def test_fsdp_refuses_optimizers_that_cannot_step_shards():
     for kind in (torch.optim.Adafactor, torch.optim.Rprop):
-        with refused(f"{kind.__name__} cannot step the shards"):
+        with refused(f"{kind.__name__} does not work under FSDP: it cannot step the shards"):
             trainer(strategy="hpu_fsdp").fit(Regression(make_optimizer=kind), loader())
         net = mlp()
-        with refused(f"{kind.__name__} cannot step the shards"):
+        with refused(f"{kind.__name__} does not work under FSDP: it cannot step the shards"):
             fabric("hpu_fsdp").setup(net, kind(net.parameters()))
 
 
@@ -161,17 +160,13 @@ def test_the_norm_of_one_shard_is_not_given_as_that_of_the_weight():
 
 
 @pytest.mark.hpu
-def test_deepspeed_names_a_misspelt_key_a_missing_optimizer_and_a_folder_of_pickles():
+def test_deepspeed_names_a_misspelt_key_and_a_missing_optimizer():
     with refused('Did you mean "gradient_clipping"?'):
         HPUDeepSpeedStrategy(config={"gradient_cliping": 1})
     with refused("overlap_com"):
         run(HPUDeepSpeedStrategy(config={"zero_optimization": {"overlap_com": True}}), "fit", Model(), loader())
     with refused("optimizer"):
         run("hpu_deepspeed", "fit", Regression(make_optimizer=lambda _: None), loader())
-    run("hpu_deepspeed", "fit", Model(), loader()).save_checkpoint("folder")
-    if "weights_only" in inspect.signature(Model.load_from_checkpoint).parameters:  # from Lightning 2.6
-        with refused("weights_only"):
-            Model.load_from_checkpoint("folder", weights_only=True)
     with pytest.raises(MisconfigurationException) as refusal:
         trainer(strategy="single_device")
     assert "nvme" not in str(refusal.value)

@@ -1,17 +1,23 @@
-"""Named functions over FSDP's private state."""
+"""Named functions over the private names that FSDP's part of the plugin needs."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+import torch
+from lightning.fabric.utilities import seed
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from lightning_hpu._core import patching
+from lightning_hpu._core import random_state as card_random_state
+
+TO_NUMBER = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
 
 
 def groups(root: nn.Module) -> Iterator[Any]:
-    """The parameters that are gathered together."""
+    """List the groups of parameters that are gathered together."""
     for module in root.modules():
         if isinstance(module, FSDPModule):
             yield from own_groups(module)
@@ -19,19 +25,20 @@ def groups(root: nn.Module) -> Iterator[Any]:
 
 def own_groups(unit: Any) -> list[Any]:
     state = unit._get_fsdp_state()
-    found = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    found = state._fsdp_param_groups if torch.__version__ >= "2.13" else [state._fsdp_param_group]
     return list(filter(None, found))
 
 
 def choose_gradient_types(group: Any) -> None:
-    """FSDP does so once, and only for a group that has trained parameters by then."""
+    """Choose the types in which gradients are averaged. FSDP does so once, if the group has trained parameters."""
     group._init_mp_dtypes()
 
 
 def wait_for_prefetch_on_own_stream(root: nn.Module) -> None:
-    """After a backward pass, FSDP hands the event of an unused prefetch to `torch.accelerator`'s stream.
+    """Have the bridge's own stream wait for a prefetch that a backward pass has left unused.
 
-    That reads any object as a `torch.Event`, which older bridges' events are not. So their own stream waits first.
+    FSDP would hand its event to `torch.accelerator`'s stream. That reads any object as a `torch.Event`, which older
+    bridges' events are not.
     """
     for group in groups(root):
         group.finalize_backward = partial(_finalize_backward, group)
@@ -52,3 +59,46 @@ def before_backward_of_each_unit(root: nn.Module, action: Callable[[], None]) ->
 
     for group in groups(root):
         patching.replace(group, "pre_backward", pre_backward)
+
+
+def reset_attention(module: Any) -> None:
+    """Initialise PyTorch's `MultiheadAttention` or `Transformer`, which have no public `reset_parameters`."""
+    module._reset_parameters()
+
+
+def initialise_as_transformers(model: Any, part: nn.Module) -> None:
+    model._init_weights(part)
+
+
+def random_state() -> dict[str, Any]:
+    """Return the state of Python's, NumPy's, PyTorch's and the card's generators."""
+    return card_random_state.collect(seed._collect_rng_states, include_cuda=False)
+
+
+def set_random_state(state: dict[str, Any]) -> None:
+    card_random_state.restore(seed._set_rng_states, state)
+
+
+def index_parts() -> list[Any]:
+    """List what the index of a sharded folder is unpickled with, apart from the records of `dcp.metadata`."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return [_StorageInfo, torch.serialization._get_layout]
+
+
+def unflatten(items: dict[str, Any], places: dict[str, Any]) -> dict[str, Any]:
+    """Nest the items of a sharded folder as Lightning's tools do."""
+    from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
+    return unflatten_state_dict(items, places)
+
+
+def module_versions(state: Any) -> Any:
+    """Return the versions that a module has noted on its state dict, if it is one that has not been rebuilt."""
+    return vars(state).get("_metadata") if isinstance(state, OrderedDict) else None
+
+
+def with_module_versions(state: dict[str, Any], versions: Any) -> dict[str, Any]:
+    noted: Any = OrderedDict(state)
+    noted._metadata = versions
+    return noted  # type: ignore[no-any-return]

@@ -1,15 +1,11 @@
-"""Moves an ordinary checkpoint's weights and optimizer state in and out of FSDP's shards.
+"""Moves the weights and optimizer states of a checkpoint in and out of FSDP's shards."""
 
-A sharded checkpoint is a folder of `torch.distributed.checkpoint`. Its `meta.pt` is the ordinary checkpoint, with
-tensors on the meta device in place of the sharded ones.
-"""
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -17,95 +13,134 @@ from torch.optim import Optimizer
 from lightning_hpu._core import checkpoints
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.parallel import shards
-from lightning_hpu._core.parallel.folders import new_folder
+from lightning_hpu._core.parallel.wrapper import unwrap
 
-_META = "meta.pt"
+if TYPE_CHECKING:  # `torch.distributed.checkpoint` is slow to import
+    from lightning_hpu._core.parallel.fsdp.folder import Reader
 
-
-class Part(NamedTuple):
-    """A state dict within a checkpoint, with its owner. The functions below write into `state`."""
-
-    name: str
-    state: dict[str, Any]
-    owner: nn.Module | Optimizer
+_RESERVED = re.compile(r"model$|optimizer_[0-9]+")  # Lightning's names for a Trainer's state dicts in a folder
 
 
-def copy_containers(checkpoint: Any) -> Any:
-    """An optimizer's state dict holds its live dicts, which must not be written to."""
-    return checkpoints.map_tensors(checkpoint, lambda tensor: tensor)
+def save_folder(checkpoint: dict[str, Any], state: Mapping[str, Any], path: PathLike, storage_options: Any) -> None:
+    """Save a checkpoint as a folder. `state` has the models and optimizers, under their names in the checkpoint."""
+    from lightning_hpu._core.parallel.fsdp import folder
+
+    owners = _owners(state, checkpoint)
+    modules = [owner for owner in owners.values() if isinstance(owner, nn.Module)]
+    names = {parameter: name for module in modules for name, parameter in module.named_parameters()}
+    for key, owner in owners.items():
+        if isinstance(owner, Optimizer):  # a folder has only strings for keys, and Lightning's FSDP uses these
+            ids = [names.get(parameter, str(index)) for index, parameter in enumerate(_parameters(owner))]
+            is_unique = len(set(ids)) == len(ids)
+            checkpoint = checkpoint | {
+                key: _with_ids(checkpoint[key], ids if is_unique else map(str, itertools.count()))
+            }
+    folder.write(checkpoint, owners, path, storage_options)
 
 
-def save_folder(checkpoint: dict[str, Any], parts: Iterable[Part], path: PathLike, storage_options: Any) -> None:
-    from torch.distributed.checkpoint import save
-
-    with new_folder(path, storage_options, marker=_META) as folder:
-        sharded = {}
-        for name, container, key, _ in _entries(parts):
-            if isinstance(tensor := container[key], DTensor):
-                sharded[name] = tensor
-                container[key] = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        save(sharded, checkpoint_id=folder)
-        rest = shards.gather_on_rank_zero(checkpoint)
-        if dist.get_rank() == 0:
-            checkpoints.save(rest, folder / _META)
-
-
-def meta_file(folder: PathLike) -> Path:
-    path = Path(folder, _META)
-    if not path.is_file():
-        raise FileNotFoundError(f"{folder} has no {_META}, so it is no checkpoint of FSDP.")
-    return path
+def with_folder_names(
+    checkpoint: dict[str, Any], module: nn.Module, optimizers: Sequence[Optimizer]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return a Trainer's checkpoint, and the owners of its state dicts, under the names of Lightning's folders."""
+    if taken := [key for key in checkpoint if _RESERVED.match(str(key))]:
+        raise MisconfigurationException(
+            f"A sharded checkpoint needs the key `{taken[0]}` itself. Choose another in `on_save_checkpoint`."
+        )
+    checkpoint, state = dict(checkpoint), dict[str, Any](model=module)
+    checkpoint["model"] = checkpoint.pop("state_dict")
+    if checkpoint.get("optimizer_states"):
+        checkpoint |= {f"optimizer_{number}": saved for number, saved in enumerate(checkpoint.pop("optimizer_states"))}
+        state |= {f"optimizer_{number}": optimizer for number, optimizer in enumerate(optimizers)}
+    return checkpoint, state
 
 
-def read_shards(parts: Iterable[Part], folder: PathLike) -> None:
-    """Fill in the tensors that `meta.pt` lacks. Each rank reads its part, however many ranks wrote them."""
-    from torch.distributed.checkpoint import load
-
-    sharded = {}
-    for name, container, key, target in _entries(parts):
-        if container[key].is_meta:
-            container[key] = sharded[name] = torch.empty_like(target, dtype=container[key].dtype).cpu()
-    load(sharded, checkpoint_id=folder)
-
-
-def read_weights(folder: PathLike, load: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """A Trainer's checkpoint with whole weights and no optimizer state, in one process. `load` reads `meta.pt`."""
-    from torch.distributed import checkpoint as distributed_checkpoint
-
-    checkpoint = load(meta_file(folder))
-    checkpoint.pop("optimizer_states", None)
-    weights, missing = checkpoint["state_dict"], {}
-    for key, value in weights.items():
-        if isinstance(value, Tensor) and value.is_meta:
-            weights[key] = missing[f"state_dict.{key}"] = torch.empty_like(value, device="cpu")
-    distributed_checkpoint.load(missing, checkpoint_id=folder, no_dist=True)
-    return checkpoint
+def load_folder(path: PathLike, state: Any, weights_only: bool | None) -> dict[str, Any]:
+    """Read this rank's shards for what `state` holds. Other models and optimizers are left out."""
+    if not (state and isinstance(state, dict)):
+        raise ValueError(
+            f"{path} is a sharded checkpoint, which loads only into the model that it fits:"
+            ' `fabric.load(path, {"model": model})`. To get an ordinary file, run `fabric consolidate` on it.'
+        )
+    reader = _open(path, weights_only)
+    wanted = {key: value for key, value in reader.checkpoint.items() if key in state or not reader.is_unread(value)}
+    return reader.fill(wanted, _layouts((wanted[key], owner) for key, owner in _owners(state, wanted).items()))
 
 
-def split(state: dict[str, Any], owner: Optimizer) -> dict[str, Any]:
-    """A copy of an optimizer's state dict, with this rank's part of each whole tensor that it keeps sharded."""
-    state = copy_containers(state)
-    for _, container, key, target in _entries([Part("", state, owner)]):
-        if isinstance(target, DTensor) and not isinstance(container[key], DTensor):
-            container[key] = shards.split_like(container[key], target).cpu()
-    return state
+def load_trainer_folder(
+    path: PathLike, module: nn.Module | None, optimizers: Sequence[Optimizer], weights_only: bool | None
+) -> dict[str, Any]:
+    """Read a Trainer's checkpoint: whole weights if there is no module, and no optimizer state without optimizers."""
+    reader = _open(path, weights_only)
+    checkpoint = reader.checkpoint
+    if "state_dict" not in checkpoint and "model" in checkpoint:
+        checkpoint["state_dict"] = checkpoint.pop("model")
+        if count := sum(bool(_RESERVED.match(str(key))) for key in checkpoint):
+            checkpoint["optimizer_states"] = [checkpoint.pop(f"optimizer_{number}") for number in range(count)]
+    if not optimizers:
+        checkpoint.pop("optimizer_states", None)
+    pairs = [] if module is None else [(checkpoint["state_dict"], module)]
+    return reader.fill(
+        checkpoint, _layouts([*pairs, *zip(checkpoint.get("optimizer_states", ()), optimizers, strict=False)])
+    )
 
 
-def _entries(parts: Iterable[Part]) -> Iterator[tuple[str, dict[str, Any], str, Tensor]]:
-    """Each saved tensor that is laid out like one of the model's: its name, where it is, and the model's."""
-    for name, saved, owner in parts:
-        if isinstance(owner, nn.Module):
-            for key, target in owner.state_dict().items():
-                if _has_shape_of(saved.get(key), target):
-                    yield f"{name}.{key}", saved, key, target
-            continue
-        parameters = (parameter for group in owner.param_groups for parameter in group["params"])
-        for index, parameter in enumerate(parameters):
-            state = saved.get("state", {}).get(index, {})
-            for key, value in state.items():
-                if _has_shape_of(value, parameter):
-                    yield f"{name}.{index}.{key}", state, key, parameter.detach()
+def split(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:
+    """Copy an optimizer's state dict, with this rank's part of each whole tensor that the optimizer keeps sharded."""
+    saved = _with_ids(checkpoints.map_tensors(saved, lambda tensor: tensor), itertools.count())
+    for container, key, shard in _like_shards(saved, optimizer):
+        if not isinstance(container[key], DTensor):
+            container[key] = shards.split_like(container[key], shard).cpu()
+    return saved
 
 
-def _has_shape_of(value: Any, target: Any) -> bool:
-    return isinstance(value, Tensor) and isinstance(target, Tensor) and value.shape == target.shape
+def _open(path: PathLike, weights_only: bool | None) -> "Reader":
+    from lightning_hpu._core.parallel.fsdp.folder import Reader
+
+    return Reader(path, weights_only)
+
+
+def _owners(state: Mapping[str, Any], checkpoint: Mapping[str, Any]) -> dict[str, nn.Module | Optimizer]:
+    """Pick the models and optimizers of which the checkpoint has a state dict."""
+    found = {
+        key: owner for key, owner in state.items() if key in checkpoint and isinstance(owner, nn.Module | Optimizer)
+    }
+    return {key: unwrap(owner) if isinstance(owner, nn.Module) else owner for key, owner in found.items()}
+
+
+def _layouts(pairs: Iterable[tuple[dict[str, Any], nn.Module | Optimizer]]) -> dict[Tensor, Tensor]:
+    """Map the tensors of some state dicts to the shards of their owners that are laid out alike."""
+    return {container[key]: shard for pair in pairs for container, key, shard in _like_shards(*pair)}
+
+
+def _like_shards(saved: dict[str, Any], owner: nn.Module | Optimizer) -> Iterator[tuple[dict[str, Any], str, DTensor]]:
+    """Find each saved tensor that has the shape of its sharded weight: its container, its key, and that weight."""
+    if isinstance(owner, nn.Module):
+        places = [(saved, key, weight) for key, weight in owner.state_dict().items()]
+    else:
+        states = [saved.get("state", {}).get(name, {}) for name in _ids(saved)]
+        places = [(state, key, p) for state, p in zip(states, _parameters(owner), strict=False) for key in state]
+    for container, key, weight in places:
+        value = container.get(key)
+        if isinstance(weight, DTensor) and isinstance(value, Tensor) and value.shape == weight.shape:
+            yield container, key, weight.detach()
+
+
+def _parameters(optimizer: Optimizer) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _ids(saved: dict[str, Any]) -> list[Any]:
+    """List the keys by which an optimizer's state dict knows the parameters, in their order."""
+    return [name for group in saved.get("param_groups", ()) for name in group["params"]]
+
+
+def _with_ids(saved: dict[str, Any], ids: Iterable[Any]) -> dict[str, Any]:
+    """Copy an optimizer's state dict with other keys for the parameters. An optimizer goes by their order alone."""
+    if not {"state", "param_groups"} <= saved.keys():
+        return saved
+    new = dict(zip(_ids(saved), ids, strict=False))
+    groups = [group | {"params": [new.get(old, old) for old in group["params"]]} for group in saved["param_groups"]]
+    return saved | {
+        "state": {new.get(old, old): state for old, state in saved["state"].items()},
+        "param_groups": groups,
+    }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lightning_hpu._core import patching, torch_internals
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.fsdp import _internals
+from lightning_hpu._core.parallel.fsdp.guard import GradientShard, Shard
 
 
 class _GatheredParameter(nn.Parameter):
@@ -27,18 +28,21 @@ class _GatheredParameter(nn.Parameter):
 
 
 class Link:
-    """Joins a shard and its gathered copy."""
+    """Joins a shard and its gathered copy, and guards the shard and its gradients."""
 
     def __init__(self, group: Any, fsdp_param: Any) -> None:
         self._group, self._fsdp_param = group, fsdp_param
         self._gathered: Any = None
         self._version = 0
+        self._shard_version: int | None = None  # while it is gathered
         self._is_trained = fsdp_param.sharded_param.requires_grad
         patching.replace(fsdp_param, "to_unsharded", self._gather)
         patching.replace(fsdp_param, "to_sharded", self._release)
+        Shard.adopt(fsdp_param.sharded_param)
+        patching.replace(fsdp_param, "to_sharded_dtensor", lambda stock, local: GradientShard.adopt(stock(local)))
 
     def share_requires_grad(self) -> None:
-        """Freezing or unfreezing either of the two holds for both."""
+        """Freeze or unfreeze both, if that has been done to either."""
         pair = [self._fsdp_param.sharded_param, *([] if self._gathered is None else [self._gathered])]
         if any(parameter.requires_grad != self._is_trained for parameter in pair):
             self._is_trained = not self._is_trained
@@ -46,6 +50,10 @@ class Link:
                 parameter.requires_grad_(self._is_trained)
             if self._is_trained:
                 _internals.choose_gradient_types(self._group)
+
+    def is_stale(self) -> bool:
+        """Whether the shard has been changed in place since its present copy was gathered."""
+        return self._shard_version not in (None, torch_internals.version(self._fsdp_param.sharded_param))
 
     def _gather(self, stock: Callable[[], None]) -> None:
         self.share_requires_grad()
@@ -58,10 +66,11 @@ class Link:
         # These hooks are for the whole gradient. FSDP itself calls those that come after accumulation.
         torch_internals.share_gradient_hooks(self._fsdp_param.sharded_param, self._gathered)
         self._version = torch_internals.version(self._gathered)
+        self._shard_version = torch_internals.version(self._fsdp_param.sharded_param)
 
     def _release(self, stock: Callable[[], None]) -> None:
         self.share_requires_grad()
-        gathered = self._gathered
+        gathered, self._shard_version = self._gathered, None
         if type(gathered) is _GatheredParameter and (
             gathered.may_have_changed or torch_internals.version(gathered) != self._version
         ):
@@ -73,5 +82,5 @@ class Link:
 
 
 def link(root: nn.Module) -> dict[Any, list[Link]]:
-    """By group."""
+    """Link each shard of the model to its gathered copy, and return the links of each group."""
     return {group: [Link(group, each) for each in group.fsdp_params] for group in _internals.groups(root)}

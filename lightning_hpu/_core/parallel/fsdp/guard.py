@@ -1,46 +1,165 @@
-"""A `DTensor` drops an assignment to its `data`, and gives one shard's share of a norm or a sum as the number."""
+"""Sharded tensors that act as whole ones do, or refuse.
 
+A plain `DTensor` drops an assignment to its `data`, and gives one shard's share of a norm or a sum as the number. The
+guards are in the class of the model's own weights and gradients, and pass on to what is computed from those. So they
+hold as long as the model lives, and no other tensor pays for them.
+"""
+
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
 from torch.overrides import TorchFunctionMode
 
+from lightning_hpu._core import torch_internals
 from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.fsdp import _internals
 
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
-_TO_NUMBER = ("item", "__float__", "__int__", "__bool__")
+aten = torch.ops.aten
+
+_MEANS = (aten.mean.default, aten.mean.dim)
 
 
-class ShardGuard(TorchFunctionMode):
-    """Within this context, the assignment copies the values in, and asking for the number is refused."""
+class Shard(DTensor):
+    """A sharded weight, or a tensor that was computed from one."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        if (self.shape, self.dtype) != (values.shape, values.dtype):
+            raise MisconfigurationException(
+                f"FSDP cannot give a sharded {self.dtype} tensor of {list(self.shape)} the data of a {values.dtype}"
+                f" tensor of {list(values.shape)}. Change the model before it is sharded, or use"
+                ' `strategy="hpu_fast_ddp"`.'
+            )
+        if isinstance(values, DTensor):
+            self.data.copy_(values.detach())
+        else:
+            shards.assign(self.data, values)
+
+    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+        """Gather the whole tensor on the card, also if it is offloaded to the host, which HCCL cannot reach."""
+        return _whole(self) if grad_placements is None else super().full_tensor(grad_placements=grad_placements)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _internals.TO_NUMBER:
+            _require_whole(args[0])
+        if func is aten.equal.default and args[0].shape != args[1].shape:
+            return False  # torch 2.9 would try to shard both alike, as `BaseFinetuning` compares all pairs of weights
+        if args and type(args[0]) in (Tensor, nn.Parameter) and torch_internals.is_mutable(func):
+            args = tuple(map(_local_if_number, args))  # as when clipping scales a gradient that is not sharded
+        # PyTorch has a quick way for the exact class `DTensor` only, and its way for subclasses takes thrice as long.
+        kwargs = kwargs or {}
+        classes = [(shard, type(shard)) for shard in _shards_among((*args, *kwargs.values()))]
+        for shard, _ in classes:
+            shard.__class__ = DTensor
+        try:
+            result = _mean(*args, **kwargs) if func in _MEANS else func(*args, **kwargs)
+        except RuntimeError as error:
+            if (explanation := explain(error)) is None:
+                raise
+            raise MisconfigurationException(explanation) from error
+        finally:
+            for shard, kind in classes:
+                shard.__class__ = kind
+        return type(result)(map(cls.adopt, result)) if type(result) in (tuple, list) else cls.adopt(result)
+
+    @classmethod
+    def __tensor_unflatten__(cls, *parts: Any) -> Any:
+        """Rebuild a tensor with its class, as `torch.compile` requires."""
+        return cls.adopt(DTensor.__tensor_unflatten__(*parts))
+
+    @classmethod
+    def adopt(cls, value: Any) -> Any:
+        """Give a plain `DTensor` this class."""
+        if type(value) is DTensor:
+            value.__class__ = cls
+        return value
+
+
+class GradientShard(Shard):
+    """A sharded gradient, or a tensor that was computed from one. A norm or a mean of it covers all shards."""
+
+    __slots__ = ()
+
+    @classmethod
+    def adopt(cls, value: Any) -> Any:
+        if type(value) is DTensor and value.dim() == 0 and _is_partial(value):
+            mesh = value.device_mesh
+            value = DTensor.from_local(_whole(value), mesh, [Replicate()] * mesh.ndim)
+        return super().adopt(value)
+
+
+class WholeScalars(TorchFunctionMode):
+    """Within this context, a norm or a mean of a shard is an ordinary tensor, which can be logged and combined."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if args and isinstance(args[0], DTensor):
-            if func == _SET_DATA:
-                return _assign(*args)
-            if getattr(func, "__name__", "") in _TO_NUMBER:
-                _require_whole(args[0])
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if type(result) in (tuple, list):
+            return type(result)(map(_whole_if_scalar, result))
+        return _whole_if_scalar(result)
 
 
-def _assign(shard: DTensor, values: Tensor) -> None:
-    if (shard.shape, shard.dtype) != (values.shape, values.dtype):
-        raise MisconfigurationException(
-            f"FSDP cannot give a sharded {shard.dtype} tensor of {list(shard.shape)} the data of a {values.dtype}"
-            f" tensor of {list(values.shape)}. Change the model before it is sharded, or use"
-            ' `strategy="hpu_fast_ddp"`.'
-        )
-    if isinstance(values, DTensor):
-        shard.detach().copy_(values.detach())
-    else:
-        shards.assign(shard, values)
+def explain(error: Exception) -> str | None:
+    """Give the cause and the remedy for the error that PyTorch raises where a shard meets an ordinary tensor."""
+    signs = ("DTensor", "No backend type associated with device type cpu")  # the second is of an offloaded shard
+    if not any(sign in str(error) for sign in signs) or isinstance(error, MisconfigurationException):
+        return None
+    return (
+        "Under FSDP, weights and gradients are sharded except while their own block runs, and this code uses a shard"
+        " as if it were whole. Call `full_tensor()` on it on every rank, or use"
+        f' `strategy="hpu_fast_ddp"`, which keeps the weights whole. PyTorch said: {error}'
+    )
+
+
+def _mean(values: Tensor, *where: Any, **options: Any) -> Any:
+    """Divide a sum. HCCL has no average, and torch 2.9 gives shards of unequal size the same weight in one."""
+    total = (aten.sum.dim_IntList if where else aten.sum.default)(values, *where, **options)
+    total.to_local().div_(values.numel() // max(total.numel(), 1))
+    return total
+
+
+def _whole(shard: DTensor) -> Tensor:
+    layout = {"shape": shard.shape, "stride": shard.stride()}
+    on_card = DTensor.from_local(shard.to_local(), shard.device_mesh, shard.placements, **layout)  # type: ignore[arg-type]
+    return shards.whole(on_card)
+
+
+def _shards_among(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, Shard):
+            yield value
+        elif type(value) in (list, tuple):
+            yield from _shards_among(value)
+
+
+def _local_if_number(value: Any) -> Any:
+    if not (isinstance(value, DTensor) and value.dim() == 0):
+        return value
+    _require_whole(value)
+    return value.to_local()
+
+
+def _whole_if_scalar(value: Any) -> Any:
+    return shards.whole(value) if isinstance(value, DTensor) and value.dim() == 0 else value
+
+
+def _is_partial(tensor: DTensor) -> bool:
+    return tensor.device_mesh.size() > 1 and any(placement.is_partial() for placement in tensor.placements)
 
 
 def _require_whole(number: DTensor) -> None:
-    """Completing it here would wait for ever where only one rank asks, as for printing."""
-    if number.device_mesh.size() > 1 and any(placement.is_partial() for placement in number.placements):
+    """Refuse one shard's share of a number. Completing it would wait for ever where one rank asks, as for printing."""
+    if _is_partial(number):
         raise MisconfigurationException(
             "Under FSDP, this number covers only this rank's shard of the weights. Call `full_tensor()` on it first,"
             ' on every rank, or use `strategy="hpu_fast_ddp"`.'

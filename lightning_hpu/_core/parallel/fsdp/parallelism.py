@@ -1,21 +1,29 @@
 """The order of a step under FSDP."""
 
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core import parameters
-from lightning_hpu._core.parallel.base import Closure
-from lightning_hpu._core.parallel.fsdp import clipping, sharder
+from lightning_hpu._core.checkpoints import PathLike
+from lightning_hpu._core.parallel import folders
+from lightning_hpu._core.parallel.base import Backward, Closure
+from lightning_hpu._core.parallel.fsdp import checkpoint, clipping, guard, meta_device, sharder
 from lightning_hpu._core.parallel.ranks import SharingBuffers
 from lightning_hpu._core.parallel.wrapper import Wrapper
 from lightning_hpu._core.runtime import Runtime
 
 _ROOT = "_fsdp_root"  # where a sharded model keeps its outermost unit, for the next Trainer
+
+ReadFile = Callable[[PathLike, bool | None], dict[str, Any]]
 
 
 class FSDP(SharingBuffers):
@@ -35,7 +43,7 @@ class FSDP(SharingBuffers):
 
     @override
     def explain(self, error: Exception) -> str | None:
-        return sharder.explain(error)
+        return guard.explain(error)
 
     @override
     def connect(self, nodes: int, cards_per_node: int) -> None:
@@ -50,11 +58,24 @@ class FSDP(SharingBuffers):
     @override
     def _wrap(self, module: nn.Module) -> Wrapper:
         if _ROOT not in vars(module):
+            meta_device.tie_weights(module)
             with parameters.replacing(module):
                 vars(module)[_ROOT] = self.sharder.shard(module, self.runtime.precision)
         parameters.refuse_steps_on_replaced()
         sharder.move_metrics(module)
         return ShardedModel(vars(module)[_ROOT])
+
+    @override
+    def _backward(self, loss: Tensor, run: Backward, averages_at_once: bool) -> None:
+        if isinstance(loss, DTensor):
+            raise MisconfigurationException(
+                "Under FSDP, weights are sharded except while their own block runs, so a loss cannot be computed from"
+                ' them outside it. Use the optimizer\'s `weight_decay`, or `strategy="hpu_fast_ddp"`.'
+            )
+        with ExitStack() as stack:
+            for wrapper in self.wrappers:
+                loss = stack.enter_context(wrapper.root.last_backward(loss))
+            run(loss)
 
     @override
     def clip_by_norm(
@@ -76,6 +97,43 @@ class FSDP(SharingBuffers):
         for wrapper in self.wrappers:
             wrapper.root.reshard_all()
 
+    # Checkpoints. `io` is the strategy's checkpoint plugin, and `read_file` opens an ordinary file through it.
+
+    def save(self, saved: dict[str, Any], state: Mapping[str, Any], path: PathLike, io: Any, options: Any) -> None:
+        """Save what was taken from `state`, which holds models and optimizers under any names."""
+        if self.sharder.state_dict_type == "full":
+            folders.save_whole(io, saved, path, options)
+        else:
+            checkpoint.save_folder(saved, state, path, options)
+
+    def save_run(
+        self, saved: dict[str, Any], module: Any, optimizers: Sequence[Optimizer], path: PathLike, io: Any, options: Any
+    ) -> None:
+        """Save a checkpoint of the Trainer's form, with `state_dict` and `optimizer_states`."""
+        if self.sharder.state_dict_type == "sharded":
+            self.save(*checkpoint.with_folder_names(saved, module, optimizers), path, io, options)
+        else:
+            self.save(saved, {}, path, io, options)
+
+    def load(self, path: PathLike, state: Any, read_file: ReadFile, weights_only: bool | None) -> dict[str, Any]:
+        """Read what `save` wrote, in a form that the models and optimizers in `state` take."""
+        if os.path.isdir(path):
+            return checkpoint.load_folder(path, state, weights_only)
+        return read_file(path, weights_only)
+
+    def load_run(
+        self,
+        path: PathLike,
+        module: Any,
+        optimizers: Sequence[Optimizer],
+        read_file: ReadFile,
+        weights_only: bool | None,
+    ) -> dict[str, Any]:
+        """Read what `save_run` wrote, in a form that the module and the optimizers take."""
+        if os.path.isdir(path):
+            return checkpoint.load_trainer_folder(path, module, optimizers, weights_only)
+        return read_file(path, weights_only)
+
 
 class ShardedModel(Wrapper):
     """Calls the model within its outermost unit."""
@@ -92,7 +150,4 @@ class ShardedModel(Wrapper):
 
     @override
     def run(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.root(lambda: self.module(*args, **kwargs))
-        if not torch.is_grad_enabled():
-            self.root.reshard()  # no backward pass will
-        return output
+        return self.root.run(lambda: self.module(*args, **kwargs), trains=torch.is_grad_enabled())

@@ -9,13 +9,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffload, CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, ShardingStrategy
-from torch.distributed.tensor import DTensor
-from torch.overrides import TorchFunctionMode
 from torchmetrics import Metric
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
-from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.fsdp import units
 from lightning_hpu._core.parallel.fsdp.units import Policy
 from lightning_hpu._core.precision import around_fp8
@@ -51,7 +48,7 @@ class Sharder:
         self.mesh: DeviceMesh | None = None
 
     def connect(self, nodes: int, cards_per_node: int) -> None:
-        """Call this once the process group exists."""
+        """Lay out the ranks as a mesh. The process group must exist."""
         if self.mesh is not None:
             return
         if self.sharding == "HYBRID_SHARD":
@@ -61,7 +58,7 @@ class Sharder:
             self.mesh = DeviceMesh.from_group(dist.group.WORLD, "hpu")
 
     def shard(self, module: nn.Module, precision: str) -> Any:
-        """Return the outermost unit, a `units.Root`."""
+        """Return the outermost unit, a `Root`."""
         if precision == "bf16-true":
             module.to(torch.bfloat16)
         if self.recompute_policy is not None:
@@ -80,37 +77,12 @@ class Sharder:
 
 
 def init_context(empty_init: bool | None) -> AbstractContextManager[Any]:
-    """Builds nothing on the card, which may be too small for the whole model."""
+    """Return a context that builds nothing on the card, which may be too small for the whole model."""
     return torch.device("meta") if empty_init else nullcontext()
 
 
 def move_metrics(module: nn.Module) -> None:
-    """Their state is neither a parameter nor a buffer, so sharding leaves it on the host."""
+    """Move the state of metrics to the card. It is neither a parameter nor a buffer, so sharding leaves it behind."""
     for part in module.modules():
         if isinstance(part, Metric):
             part.to(CARD)
-
-
-class WholeScalars(TorchFunctionMode):
-    """A norm or a mean of a sharded gradient comes as an ordinary number, which can be logged and combined."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if type(result) in (tuple, list):
-            return type(result)(map(_whole_if_scalar, result))
-        return _whole_if_scalar(result)
-
-
-def _whole_if_scalar(value: Any) -> Any:
-    return shards.whole(value) if isinstance(value, DTensor) and value.dim() == 0 else value
-
-
-def explain(error: Exception) -> str | None:
-    """The cause and the remedy, for the error that PyTorch raises where a shard meets an ordinary tensor."""
-    if "DTensor" not in str(error) or isinstance(error, MisconfigurationException):
-        return None
-    return (
-        "Under FSDP, weights and gradients are sharded except while their own block runs, and this code uses a shard"
-        " as if it were whole. Call `full_tensor()` on it on every rank, or use"
-        f' `strategy="hpu_deepspeed_stage_2"`, which keeps the weights whole. PyTorch said: {error}'
-    )

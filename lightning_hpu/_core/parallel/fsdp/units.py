@@ -2,9 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -18,49 +17,10 @@ from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.modules import is_callable
 from lightning_hpu._core.parallel import shards
-from lightning_hpu._core.parallel.fsdp import _internals, edits
+from lightning_hpu._core.parallel.fsdp import _internals, edits, meta_device
+from lightning_hpu._core.parallel.fsdp.root import Root
 
 Policy = set[type[nn.Module]] | list[type[nn.Module]] | ModuleWrapPolicy | Callable[..., bool]
-
-
-class Root(nn.Module):
-    """The outermost unit. It holds the weights outside all blocks, gathered for a whole step, whatever that calls."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-        self.units: list[Any] = []  # itself among them
-        self._has_backward_graph = False
-
-    def reshard_all(self) -> None:
-        for unit in self.units:
-            unit.reshard()
-
-    def reshard_after_backward(self, is_wanted: bool) -> None:
-        for unit in self.units:
-            unit.set_reshard_after_backward(is_wanted, recurse=False)
-
-    def note_backward(self) -> None:
-        self._has_backward_graph |= torch.is_grad_enabled()  # that is `create_graph=True`
-
-    @contextmanager
-    def last_backward(self) -> Iterator[None]:
-        """The graph of an earlier backward pass, as of a gradient penalty, reads weights at times unknown to FSDP."""
-        if self._has_backward_graph:
-            for unit in self.units:
-                unit.unshard()
-        self.reshard_after_backward(not self._has_backward_graph)
-        try:
-            yield
-        finally:
-            self.reshard_after_backward(False)
-        if self._has_backward_graph:
-            self.reshard_all()
-        self._has_backward_graph = False
-
-    def forward(self, step: Callable[[], Any]) -> Any:
-        """The step's inputs stay out of FSDP's sight, which would move to the card what was left on the host."""
-        return step()
 
 
 def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
@@ -78,13 +38,16 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
         if p.dim() == 0 or isinstance(part, torch_internals.BatchNorm)
     }
     for unit in units:
+        meta_device.fill(unit, module)
         _shard_unit(unit, whole, options)
     owners = [part for part in module.modules() if _own(part)]
+    meta_device.fill(module, module)
     _shard_unit(root, whole, options | {"reshard_after_forward": False})
 
     root.units += [part for part in root.modules() if isinstance(part, FSDPModule)]
     for unit in root.units:
         unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
+        unit.__deepcopy__ = _refuse_copy
     _internals.wait_for_prefetch_on_own_stream(root)
     _internals.before_backward_of_each_unit(root, root.note_backward)
     for parameter in whole:
@@ -98,8 +61,12 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
 
 
 def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
-    """They may be called between steps, as from a callback, or be frozen within one, as by `toggle_optimizer`."""
+    """Gather the outermost unit whenever one of its layers is called.
+
+    They may be called between steps, as from a callback, or be frozen within one, as by `toggle_optimizer`.
+    """
     links = edits.link(root)
+    root.links += chain.from_iterable(links.values())
     own_links = [link for group in _internals.own_groups(root) for link in links[group]]
 
     @torch.compiler.disable
@@ -110,6 +77,13 @@ def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
 
     for owner in owners:
         owner.register_forward_pre_hook(gather)
+
+
+def _refuse_copy(_: Any) -> NoReturn:
+    raise MisconfigurationException(
+        "A model that FSDP has sharded cannot be copied. Copy it before it is set up, and set the copy up too, or use"
+        ' `strategy="hpu_fast_ddp"`.'
+    )
 
 
 def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, Any]) -> None:
@@ -125,7 +99,7 @@ def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, An
 
 
 def matching(module: nn.Module, policy: Policy | type[nn.Module]) -> list[nn.Module]:
-    """The parts that a policy names, inner ones first."""
+    """List the parts that a policy names, inner ones first, or the whole model if it names nothing else."""
     classes = [policy] if isinstance(policy, type) else policy
     names = ModuleWrapPolicy(classes) if isinstance(classes, set | list | tuple) else classes
     found: dict[nn.Module, None] = {}
@@ -137,21 +111,23 @@ def matching(module: nn.Module, policy: Policy | type[nn.Module]) -> list[nn.Mod
             return 0
         return size
 
-    unclaimed_size(module)
-    if not found:
+    size = unclaimed_size(module)
+    if not (found or names(module=module, recurse=False, nonwrapped_numel=size)):
         raise MisconfigurationException(f"No part of the model matches the policy {policy}. Name its blocks' class.")
-    return list(found)
+    return list(found) or [module]
 
 
 def _units(module: nn.Module, policy: Policy | None) -> list[nn.Module]:
-    """A part that shares a weight with another stays in the unit around both."""
+    """Choose the units within the outermost. A part that shares a weight stays in the unit around both users."""
     uses = _uses(module)
     candidates = dict.fromkeys(_repeated_blocks(module)) if policy is None else matching(module, policy)
-    return [part for part in candidates if all(uses[p] == count for p, count in _uses(part).items())]
+    return [
+        part for part in candidates if part is not module and all(uses[p] == count for p, count in _uses(part).items())
+    ]
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that a list holds several of."""
+    """List the outermost modules that a list holds several of."""
     kinds = Counter(type(child) for child in module.children())
     for child in module.children():
         # A Sequential calls its layers; those in a ModuleList may be there only for their weights.
@@ -167,34 +143,19 @@ def _uses(module: nn.Module) -> Counter[Tensor]:
 
 
 def _own(module: nn.Module) -> list[nn.Parameter]:
-    """The module's parameters that are not sharded yet."""
+    """List the module's own parameters that are not sharded yet."""
     return [parameter for parameter in module.parameters(recurse=False) if not isinstance(parameter, DTensor)]
 
 
 def _put_on_card(unit: nn.Module) -> None:
     for part in unit.modules():
-        tensors = list(chain(_own(part), part.buffers(recurse=False)))
-        if empty := [tensor for tensor in tensors if tensor.is_meta]:
-            _initialise(part, empty)
-        for tensor in tensors:
+        for tensor in chain(_own(part), part.buffers(recurse=False)):
             tensor.data = tensor.data.to(CARD).contiguous()
             dist.broadcast(tensor.data, 0)
 
 
-def _initialise(module: Any, tensors: list[Tensor]) -> None:
-    if not hasattr(module, "reset_parameters"):
-        raise MisconfigurationException(
-            f"{type(module).__name__} was built on the meta device, but has no `reset_parameters` to fill it."
-        )
-    for tensor in tensors:
-        real = torch.empty_like(tensor, device=CARD)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        torch.utils.swap_tensors(tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real)
-    module.reset_parameters()
-
-
 def _average_whole_parameter(parameter: Tensor) -> None:
-    """Also a frozen one, which may be unfrozen later. PyTorch takes the hook only while it is not."""
+    """Install a hook that averages the gradient. A frozen parameter, which takes none, is unfrozen for that."""
     if parameter.is_floating_point():
         is_trained = parameter.requires_grad
         parameter.requires_grad_().register_post_accumulate_grad_hook(_average_gradient)
@@ -202,5 +163,5 @@ def _average_whole_parameter(parameter: Tensor) -> None:
 
 
 def _average_gradient(parameter: Any) -> None:
-    """What earlier batches left is equal on all ranks, so averaging it again does no harm."""
+    """Average the gradient over the ranks. What earlier batches left in it is equal on all, and so stays."""
     dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
