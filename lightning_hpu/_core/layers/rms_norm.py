@@ -14,6 +14,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.parallel.zero._internals import whole_shape
 from lightning_hpu._core.patching import with_forward
 
 _TYPES = torch.float32, torch.bfloat16, torch.float16
@@ -60,7 +61,7 @@ def _forward(layer: nn.Module, kernel: Any, formula: _Formula, *args: Tensor, **
 
 def _recognise(layer: nn.Module) -> _Formula | None:
     weights = dict(layer.named_parameters(recurse=False))
-    shapes = [getattr(weight, "ds_shape", weight.shape) for weight in weights.values()]
+    shapes = [whole_shape(weight) for weight in weights.values()]
     if not weights and "norm" in type(layer).__name__.lower():  # a probe must not run just any module
         shapes = [getattr(layer, "normalized_shape", [8])]
     is_plain = not any(layer.children()) and "forward" not in vars(layer)

@@ -5,6 +5,7 @@ import os
 import pickle
 import runpy
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp3
 
 from lightning_hpu._core.parallel.zero import pickles, weights
 from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy
+from lightning_hpu.utilities import gather_state_dict
 from tests.models import batches, loader, train_in_plain_pytorch
 from tests.processes import fork_ranks
 from tests.pytorch.sharding.models import Model, assert_weights, run, sgd
@@ -53,7 +55,8 @@ def test_every_reader_finds_all_weights(lazy, tmp_path):
         expected = dict(train_in_plain_pytorch(Partly(), 2, count=2).state_dict())
         for stage in "123":
             folder = tmp_path / stage
-            convert_zero_checkpoint_to_fp32_state_dict(folder, file := tmp_path / f"{stage}.ckpt")
+            with mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"):  # Lightning 2.5's tool needs it
+                convert_zero_checkpoint_to_fp32_state_dict(folder, file := tmp_path / f"{stage}.ckpt")
             sys.argv = ["zero_to_fp32.py", str(folder), str(tmp_path / "script")]
             runpy.run_path(str(folder / weights.MARKER), run_name="__main__")
             for found in (
@@ -99,6 +102,26 @@ def test_no_file_of_a_folder_runs_code_unless_it_is_trusted(tmp_path, monkeypatc
     files[1].unlink()
     with pytest.raises(FileNotFoundError, match="optim_states"):
         Partly.load_from_checkpoint(folder)
+
+
+@pytest.mark.hpu
+def test_each_of_deepspeeds_optimizers_resumes_untrusted(tmp_path):
+    own = {"optimizer": {"type": "AdamW", "params": {"lr": 0.05}}}
+    scaled = {"fp16": {"initial_scale_power": 4}}
+    for config, precision in (
+        (scaled, "16-mixed"),
+        (scaled | own, "16-mixed"),
+        (scaled | {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}, "16-mixed"),
+        ({"zero_optimization": {"stage": 1}, "data_types": {"grad_accum_dtype": "fp32"}}, "bf16-mixed"),
+    ):
+
+        def fit(config=config, precision=precision, **options):
+            data = loader(batches(1))
+            return run(HPUDeepSpeedStrategy(config=config), "fit", Model(), data, precision=precision, **options)
+
+        fit().save_checkpoint(tmp_path / "run")
+        resumed, unbroken = fit(max_epochs=2, ckpt_path=tmp_path / "run"), fit(max_epochs=2)
+        torch.testing.assert_close(*(gather_state_dict(runner.lightning_module) for runner in (resumed, unbroken)))
 
 
 TEXTS = st.sampled_from(["", "a", "collections", "größe\n", "long" * 70])

@@ -175,3 +175,16 @@ def test_a_step_waits_for_the_other_ranks_flags_only_if_it_lacks_a_gradient():
     for model, waits in ((Regression(), 1), (Routed(), 2)):  # one is DeepSpeed's own, for the gradient's norm
         run("hpu_deepspeed", "fit", model, loader(batches(3)), callbacks=(counting := Counting()))
         assert counting.waits == waits
+
+
+@pytest.mark.hpu
+def test_a_renamed_partition_of_deepspeed_raises_instead_of_losing_edits():
+    for number, name in ((2, "single_partition_of_fp32_groups"), (3, "fp32_partitioned_groups_flat")):
+
+        class Renaming(HPUDeepSpeedStrategy):
+            def _initialize_deepspeed_train(self, model, name=name):
+                super()._initialize_deepspeed_train(model)
+                delattr(self.deepspeed_engine.optimizer, name)
+
+        with pytest.raises(AttributeError, match=name):
+            run(Renaming(stage=number), "fit", Regression(), loader())

@@ -59,6 +59,8 @@ def write(engine: Any, checkpoint: dict[str, Any], folder: Path, *, exclude_froz
     state["buffer_names"] = [name for name in others if isinstance(weights[name], Tensor)]
     with _in_stock_format(engine):
         engine.save_checkpoint(folder, TAG, state, exclude_frozen_parameters=omits_frozen)
+    if not engine.zero_optimization() and dist.get_rank() == 0:  # we know our folders by it, and only ZeRO writes it
+        (folder / MARKER).write_text('raise SystemExit("Nothing is partitioned here. Use `load_from_checkpoint`.")\n')
 
 
 def _in_stock_format(engine: Any) -> AbstractContextManager[None]:
