@@ -3,13 +3,20 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 
 def forget_train_loader(trainer: Trainer) -> None:
     """Lightning then builds it again, and restores its position."""
     trainer.fit_loop._combined_loader = None
+
+
+def keep_unsaved_buffers_local(model: nn.Module) -> None:
+    """Spare each step the broadcast of the buffers that no checkpoint holds. In these models they are fixed tables."""
+    vars(model)["_ddp_params_and_buffers_to_ignore"] = [
+        f"{path}.{name}" for path, module in model.named_modules() for name in module._non_persistent_buffers_set
+    ]
 
 
 def local_shard(parameter: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from lightning_hpu.data import StaticBatch
 from lightning_hpu.utilities import gather_state_dict, is_logging_step
 
 from . import arguments, migration, models, random_state
-from ._internals import forget_train_loader, local_shard
+from ._internals import forget_train_loader, keep_unsaved_buffers_local, local_shard
 from .errors import RecipeError
 from .ranks import gather
 
@@ -82,6 +82,7 @@ class RecipeModule(LightningModule):
             # Lightning would build on the card, where each initialiser compiles and the seed gives other weights.
             with nullcontext() if self.shards_weights else torch.device("cpu"):
                 self.model = self.build_model().train()
+            keep_unsaved_buffers_local(self)
 
     @property
     def loading(self) -> dict[str, Any]:

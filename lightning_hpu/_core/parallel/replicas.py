@@ -32,5 +32,7 @@ def broadcast(model: nn.Module, *, parameters: bool = False) -> None:
 
 
 def has_buffers(model: nn.Module) -> bool:
-    """Say whether the model has a buffer, or a place for one that is still None."""
-    return any(map(torch_internals.own_buffers, model.modules()))
+    """Say whether the model has a buffer to share, or a place for one that is still None."""
+    modules = model.named_modules()
+    names = {f"{path}.{name}".lstrip(".") for path, module in modules for name in torch_internals.own_buffers(module)}
+    return bool(names - torch_internals.names_ignored_by_ddp(model))
