@@ -43,6 +43,13 @@ class Bench:
     def loader(self, count=3):
         return models.loader(self.batches(count))
 
+    def unequal_batches(self):
+        """Give the ranks two and four batches. They make three steps, and the last takes both from rank 1."""
+        short, long = models.batches(2, of_rank=0), models.batches(4, of_rank=1)
+        if self.ranks == 2:
+            return (short, long)[models.rank()]
+        return [list(map(torch.cat, zip(*pair, strict=True))) for pair in zip([*short, long[3]], long, strict=False)]
+
 
 class Stream(IterableDataset):
     def __init__(self, items):

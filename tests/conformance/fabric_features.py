@@ -14,6 +14,7 @@ from tests.conformance.bench import (
     LIMIT,
     RATE,
     Features,
+    Stream,
     WithIdleBlock,
     WithStatistics,
     change_of,
@@ -429,6 +430,18 @@ def loaders(bench):
     for batch in loop.fabric.setup_dataloaders(DataLoader(samples, 8 // bench.ranks)):
         loop.backward(batch)
         loop.step()
+    return loop.results()
+
+
+@feature
+def unequal_training(bench):
+    """Training data of unequal length"""
+    loop = bench.loop()
+    loader = loop.fabric.setup_dataloaders(models.loader(Stream(bench.unequal_batches())))
+    for _ in range(2):
+        for batch in loader:
+            loop.backward(batch)
+            loop.step()
     return loop.results()
 
 

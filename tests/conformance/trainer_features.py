@@ -612,12 +612,7 @@ def repeated_runs(bench):
 @feature
 def unequal_training(bench):
     """Training data of unequal length"""
-    short, long = models.batches(2, of_rank=0), models.batches(4, of_rank=1)
-    if bench.ranks == 2:
-        own = (short, long)[models.rank()]
-    else:  # the last step takes both of its batches from rank 1
-        own = [list(map(torch.cat, zip(*pair, strict=True))) for pair in zip([*short, long[3]], long, strict=False)]
-    options = {"accumulate_grad_batches": 2, "validate": True}
+    own, options = bench.unequal_batches(), {"accumulate_grad_batches": 2, "validate": True}
     streamed = bench.fit(Model(), models.loader(Stream(own)), **options)
     return named("streamed", streamed) | bench.fit(Model(), models.loader(own), **options)
 
