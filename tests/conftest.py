@@ -17,7 +17,8 @@ for name in (
 ):
     os.environ.pop(name, None)
 
-# With the default of 700, a fifth of the time of the imports goes into collections.
+# A fifth of the time of the imports would go into collecting garbage.
+USUAL_THRESHOLD = gc.get_threshold()
 gc.set_threshold(50_000)
 
 import pytest  # noqa: E402
@@ -42,10 +43,8 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
-    """Search the imported modules for random generators once, on behalf of all forks.
-
-    A fork freezes its heap. HPU graphs would then search it in Python, for seconds, whenever a model is set up.
-    """
+    gc.set_threshold(*USUAL_THRESHOLD)  # the peaks of memory that tests measure depend on it
+    # A fork freezes its heap, and HPU graphs would search that for random generators for seconds at every set-up.
     inherited = list(host_draws.HostGenerators()._known.values())
     host_draws._reachable_objects = lambda: [*inherited, *gc.get_objects()]
 
