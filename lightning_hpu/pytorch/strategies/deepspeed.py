@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 from typing_extensions import override
 
 from lightning_hpu._core.checkpoints import PathLike
+from lightning_hpu._core.config import resolve
 from lightning_hpu._core.parallel.zero import config as deepspeed_config
 from lightning_hpu._core.parallel.zero import setup, weights
 from lightning_hpu._core.parallel.zero.parallelism import ZeRO
@@ -64,7 +65,8 @@ class HPUDeepSpeedStrategy(CardHooks, HCCLHooks, DeepSpeedStrategy):
                 f"{given} belong to DeepSpeed's inference engine, which this strategy does not start. Call"
                 ' `deepspeed.init_inference` in `configure_model` under `strategy="hpu_fast_ddp"`.'
             )
-        setup.import_for_hpu()
+        gaudi_config = resolve(gaudi_config)
+        setup.import_for_hpu(gaudi_config)
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
         self.parallelism = ZeRO(self.runtime, self.config, self.remote_device)
         self._forward_redirection, self._start_method = _ThroughEngine(), start_method

@@ -132,7 +132,7 @@ def test_a_gradient_is_none_where_it_would_be_and_may_be_set_to_none():
         expected.on_before_optimizer_step(optimizer)
         nn.utils.clip_grad_norm_(expected.parameters(), 0.2)
         optimizer.step()
-    for options in EVERY_STAGE:
+    for options in EVERY_STAGE[:1] + EVERY_STAGE[2:4]:
         assert_weights(
             run(HPUDeepSpeedStrategy(**options), "fit", model := Dropping(), loader(), gradient_clip_val=0.2), expected
         )

@@ -71,3 +71,15 @@ def test_ordinary_layers_train_on_the_batch_as_it_is(lazy):
         assert {parameter.element_size() for parameter in model.parameters()} == {2}
         assert "forward" not in vars(model.net.flat[0])
         assert_weights(runner, expected, atol=0.02)
+
+
+@pytest.mark.hpu(lazy=True, env={"PT_HPU_AUTOLOAD": "0"})
+def test_the_autocast_lists_apply():
+    class Noting(Regression):
+        def training_step(self, batch):
+            self.seen = batch[0].tanh().dtype, self.net[0](batch[0]).dtype
+            return self.loss(batch)
+
+    strategy = HPUDeepSpeedStrategy(gaudi_config=GaudiConfig(autocast_bf16_ops=["tanh"], autocast_fp32_ops=["linear"]))
+    run(strategy, "fit", model := Noting(), loader(batches(1)), precision="bf16-mixed")
+    assert model.seen == (torch.bfloat16, torch.float32)

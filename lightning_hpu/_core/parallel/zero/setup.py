@@ -1,6 +1,7 @@
 """Starts DeepSpeed with its HPU back end, and prepares a model for its engine."""
 
 import importlib.util
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_hpu._core import bridge, parameters
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.config import GaudiConfig, export_autocast_lists
 from lightning_hpu._core.parallel.shards import is_zero_partitioned
 from lightning_hpu._core.parallel.zero import mixed
 from lightning_hpu._core.parallel.zero.pretrained import transformers_aware
@@ -21,9 +23,11 @@ from lightning_hpu._core.parallel.zero.pretrained import transformers_aware
 _NOT_ELEMENTWISE = {"adafactor", "lamb", "lars", "lbfgs", "muon", "novograd", "shampoo", "soap"}
 
 
-def import_for_hpu() -> None:
+def import_for_hpu(switches: GaudiConfig) -> None:
+    """Load the bridge with the autocast lists of these switches, and then DeepSpeed."""
     if not importlib.util.find_spec("deepspeed"):
         raise MisconfigurationException("DeepSpeed is not installed: `pip install deepspeed`.")
+    export_autocast_lists(switches, os.environ, too_late=bridge.is_loaded())
     bridge.load()  # DeepSpeed chooses its device when it is imported
     from deepspeed.accelerator import get_accelerator
 
