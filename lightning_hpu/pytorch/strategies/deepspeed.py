@@ -13,7 +13,6 @@ from lightning_hpu._core.config import resolve
 from lightning_hpu._core.parallel.zero import config as deepspeed_config
 from lightning_hpu._core.parallel.zero import setup, weights
 from lightning_hpu._core.parallel.zero.parallelism import ZeRO
-from lightning_hpu._core.precision import around_fp8
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
@@ -24,7 +23,6 @@ from .._lightning import (
     ForwardRedirection,
     MisconfigurationException,
     Trainer,
-    format_precision_config,
     load_mapped,
     rank_zero_warn,
     validate_deepspeed_folder,
@@ -33,6 +31,7 @@ from ..plugins import HPUDeepSpeedPrecisionPlugin
 from .card_hooks import CardHooks
 from .rank_hooks import HCCLHooks
 
+_FOR_LOSS_SCALING = ("loss_scale", "loss_scale_window", "min_loss_scale", "initial_scale_power", "hysteresis")
 _FOR_INFERENCE = ("tensor_parallel", "dtype", "replace_with_kernel_inject", "enable_cuda_graph", "injection_policy")
 
 
@@ -87,10 +86,8 @@ class HPUDeepSpeedStrategy(CardHooks, HCCLHooks, DeepSpeedStrategy):
     @override
     def _format_config(self) -> None:
         assert self.lightning_module is not None
-        deepspeed_config.reconcile(self.config, self.lightning_module.trainer)
-        scaling = ("loss_scale", "loss_scale_window", "min_loss_scale", "initial_scale_power", "hysteresis")
-        precision = around_fp8(self.precision_plugin.precision)
-        format_precision_config(self.config, precision, *(getattr(self, s) for s in scaling))
+        scaling = {name: getattr(self, name) for name in _FOR_LOSS_SCALING}
+        deepspeed_config.reconcile(self.config, self.lightning_module.trainer, scaling)
         deepspeed_config.validate(self.config)
 
     @override

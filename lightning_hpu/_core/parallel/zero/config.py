@@ -104,10 +104,12 @@ def offload_device(config: dict[str, Any], what: str) -> str | None:
     return None if device == "none" else str(device)
 
 
-def reconcile(config: dict[str, Any], trainer: Any) -> None:
-    """Fill in what the Trainer knows, and refuse what contradicts it."""
+def reconcile(config: dict[str, Any], trainer: Any, loss_scaling: dict[str, Any]) -> None:
+    """Fill in what the Trainer knows, and refuse what contradicts it. `loss_scaling` is for float16."""
     for section, precisions in _PRECISIONS.items():
         wanted = trainer.precision in precisions
+        if wanted:
+            config.setdefault(section, dict(loss_scaling) if section == "fp16" else {})
         if section in config and (theirs := config[section].setdefault("enabled", wanted)) != wanted:
             remedy = f'pass `precision="{"32-true" if wanted else precisions[0]}"`'
             raise _contradiction(f"{section}.enabled", theirs, f"precision={trainer.precision!r}", remedy)
