@@ -266,6 +266,11 @@ def share_memory(first: Tensor, second: Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
+def storage_users(tensor: Tensor) -> int:
+    """Return a number that rises by one for each tensor that shares this one's memory."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def note_step_for_schedulers(optimizer: Any) -> None:
     optimizer._opt_called = True
 

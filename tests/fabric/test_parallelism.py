@@ -1,5 +1,8 @@
 """What the table of features does not reach: ranks that differ in what they do, and what a step costs."""
 
+import itertools
+import weakref
+
 import pytest
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -126,3 +129,34 @@ def test_keep_wide_must_name_a_layer_of_some_model():
     assert first_pass("encoder").shape == (2, 4)
     with pytest.raises(MisconfigurationException, match="'encodr', which names no layer"):
         first_pass("encodr")
+
+
+@pytest.mark.hpu(ranks=2)
+def test_under_fast_ddp_a_gradient_that_is_kept_past_zero_grad_keeps_its_values(lazy):
+    def gradients(net, inputs, backward, keep, reads_at_once):
+        backward(loss(net, inputs[0]))
+        kept = [keep(parameter.grad) for parameter in net.parameters()]
+        net.zero_grad()
+        early = [gradient.clone() for gradient in kept] if reads_at_once else []
+        backward(loss(net, inputs[1]))
+        return [gradient.cpu() for gradient in (*early, *kept, *(parameter.grad for parameter in net.parameters()))]
+
+    for count in (1, 2):  # with two models, gradients are averaged only when they are read
+        for way in itertools.product((lambda gradient: gradient, torch.Tensor.detach), (False, True)):
+            run = fabric("hpu_fast_ddp")
+            net, *_others = [run.setup(network()) for _ in range(count)]
+            actual = gradients(net, INPUTS[:, run.global_rank].to(run.device), run.backward, *way)
+            torch.testing.assert_close(actual, gradients(network(), INPUTS, torch.Tensor.backward, *way))
+
+
+@pytest.mark.hpu(ranks=2)
+def test_fast_ddp_keeps_its_buffer_while_no_gradient_is_kept(lazy):
+    run, net, seen = fabric("hpu_fast_ddp"), network(), []
+    net, optimizer = run.setup(net, torch.optim.AdamW(net.parameters()))
+    for inputs in INPUTS:
+        run.backward(loss(net, inputs[run.global_rank].to(run.device)))
+        run.clip_gradients(net, optimizer, max_norm=1.0)
+        optimizer.step()
+        seen.append(weakref.ref(net.module[0].bias.grad))
+        optimizer.zero_grad()
+    assert all(reference() is seen[-1]() is not None for reference in seen)

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
-from lightning_hpu._core.parallel.fast_ddp.on_first_use import LocalGradient, average_before_bare_steps
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import (
+    LocalGradient,
+    average_before_bare_steps,
+    average_on_first_use,
+)
 from lightning_hpu._core.parallel.fast_ddp.overlap import Overlap
 from lightning_hpu._core.parallel.fast_ddp.packing import Packing
 from lightning_hpu._core.parallel.fast_ddp.slices import Slices
@@ -61,8 +65,10 @@ class FlatGradients:
     def attach(self, *, packs: bool = False) -> None:
         """Make every gradient its view again, whatever `zero_grad` or the user did to it."""
         self._reorder()
+        are_local = self._is_guarded
         self._guard(False)
         self._pack()
+        self._leave_kept_gradients(are_local)
         self._renew_views()
         self.is_averaged = False
         missing, views = [], self._views
@@ -88,6 +94,19 @@ class FlatGradients:
             self.parameters, self._next_order = self._next_order, []
             self._slices.lay_out(self.parameters)
             self._overlap.watch(self.parameters)
+
+    def _leave_kept_gradients(self, are_local: bool) -> None:
+        """Move to new slices if the script has kept a gradient past `zero_grad`, so that it keeps its values."""
+        pairs = map(is_, map(_grad, self.parameters), self._views)
+        dropped = [index for index, is_attached in enumerate(pairs) if not is_attached]
+        if not self._slices.are_kept(dropped):
+            return
+        if are_local:
+            kept = [self._views[index] for index in dropped]
+            average_on_first_use(kept, self._slices.without_views().finish)
+        self._drop_unused()
+        self._blank.clear()
+        self._slices.lay_out(self.parameters)
 
     def _renew_views(self) -> None:
         """Replace loose views. An old one stays its parameter's gradient, for `attach` to copy, if it was used."""
@@ -131,6 +150,9 @@ class FlatGradients:
         if self._overlap:
             self._overlap.remove()
         self._guard(False)
+        self._drop_unused()
+
+    def _drop_unused(self) -> None:
         for index in self._unused():
             if self.parameters[index].grad is self._views[index]:
                 self.parameters[index].grad = None

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_hpu._core import torch_internals
 
@@ -32,11 +33,27 @@ class LocalGradient(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in cls._BLIND:
-            for kind in types:
-                if issubclass(kind, LocalGradient):
-                    kind.average()()
+            for given in torch_internals.tree_leaves((args, kwargs)):
+                for _ in range(2):  # a gradient that was kept past `zero_grad` changes hands in the first call
+                    if isinstance(given, LocalGradient):
+                        type(given).average()()
         with torch_internals.without_subclass_functions():
             return func(*args, **(kwargs or {}))
+
+
+def average_on_first_use(gradients: Iterable[Tensor], average: Callable[[], None]) -> None:
+    """Have `average` called once, before the values of any of these gradients are used."""
+    guarded = WeakIdKeyDictionary(dict.fromkeys(gradients))
+
+    def release_and_average() -> None:
+        for gradient in list(guarded):
+            gradient.__class__ = Tensor
+        pending.pop()()
+
+    pending = [average]
+    kind = type("LocalGradient", (LocalGradient,), {"average": staticmethod(lambda: release_and_average)})
+    for gradient in guarded:
+        gradient.__class__ = kind
 
 
 def average_now(parameters: Iterable[Tensor]) -> None:

@@ -1,8 +1,11 @@
 """The memory of some gradients, in slices, so that the first can travel while the backward pass fills the rest."""
 
+import copy
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from operator import gt
 from typing import Any
 
 import torch
@@ -51,6 +54,21 @@ class Slices:
         for span in self.spans:
             self._add_slice(parameters[span.start : span.stop], alignment, spare if span.stop == len(parameters) else 0)
         self.views = [_view(parameter, *home) for parameter, home in zip(parameters, self._homes, strict=True)]
+        self._own_references = sys.getrefcount(self.views[0])
+        self._own_users = list(map(torch_internals.storage_users, self._slices))
+
+    def are_kept(self, dropped: Sequence[int]) -> bool:
+        """Say whether anyone else holds one of these views, which are no parameter's gradient, or an alias of one."""
+        if not dropped or self._under_way:
+            return False
+        is_held = any(sys.getrefcount(self.views[index]) > self._own_references for index in dropped)
+        return is_held or any(map(gt, map(torch_internals.storage_users, self._slices), self._own_users))
+
+    def without_views(self) -> "Slices":
+        """Return an object that can still average the present slices once `lay_out` has replaced them."""
+        earlier = copy.copy(self)
+        earlier.views, earlier._under_way = [], []
+        return earlier
 
     @property
     def flags(self) -> Tensor:
