@@ -67,13 +67,14 @@ def test_a_fit_of_format_1_goes_on_with_as_many_fewer_or_more_samples():
     tiny.make_data("bert", 8)
     fit("whole", 8)
     fit("begun", 3)
-    for samples in (8, 3, 13):
-        stored = as_format_1("begun", folder := f"with{samples}")
+    fit("one epoch", 4)
+    for begun, step, samples in (("begun", 3, 8), ("begun", 3, 3), ("begun", 3, 13), ("one epoch", 4, 14)):
+        stored = as_format_1(begun, folder := f"with{samples}")
         tiny.make_data("bert", samples)
         with pytest.warns(UserWarning, match="goes on with today's preparation"):
             trainer = fit(folder, 8, "--resume", f"--trainer.callbacks+={__name__}.Start")
         start = next(callback for callback in trainer.callbacks if type(callback).__name__ == "Start")
-        assert (start.step, trainer.global_step) == (3, 8)
+        assert (start.step, trainer.global_step) == (step, 8)
         torch.testing.assert_close(start.weights, dict(stored["state_dict"]), atol=0, rtol=0)
         moments = [state["exp_avg"] for state in stored["optimizer_states"][0]["state"].values()]
         torch.testing.assert_close(start.moments, moments, atol=0, rtol=0)
