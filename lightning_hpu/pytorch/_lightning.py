@@ -77,7 +77,6 @@ ResultMetric = _module(pl, "trainer.connectors.logger_connector.result")._Result
 Sync = _module(pl, "trainer.connectors.logger_connector.result")._Sync
 SubprocessScriptLauncher = pl.strategies.launchers._SubprocessScriptLauncher
 
-format_precision_config = fabric.strategies.deepspeed._format_precision_config
 register_ddp_comm_hook = _module(pl, "overrides.distributed")._register_ddp_comm_hook
 update_properties = fabric.utilities.device_dtype_mixin._update_properties
 validate_deepspeed_folder = fabric.strategies.deepspeed._validate_checkpoint_directory

@@ -54,19 +54,22 @@ def trained_under_fabric():
 
 
 def test_a_trained_model_exports_and_pickles_for_a_machine_without_the_bridge():
+    has_torchscript = hasattr(torch.jit, "script")  # torch 2.16 has none
+
     def export():
         models = [train_and_save(), Plain.load_from_checkpoint("model.ckpt"), trained_under_fabric()]
         models.append(copy.deepcopy(models[-1]))
         for number, model in enumerate(models):
-            scripted = model.to_torchscript() if isinstance(model, Plain) else torch.jit.script(model)
-            scripted.save(f"{number}.script")
-            torch.jit.trace(getattr(model, "net", model), X).save(f"{number}.trace")
+            if has_torchscript:
+                scripted = model.to_torchscript() if isinstance(model, Plain) else torch.jit.script(model)
+                scripted.save(f"{number}.script")
+                torch.jit.trace(getattr(model, "net", model), X).save(f"{number}.trace")
             torch.export.save(torch.export.export(model, (X,)), f"{number}.pt2")
             Path(f"{number}.pickle").write_bytes(pickle.dumps(model))
         return [model(X).tolist() for model in models]
 
     for number, expected in enumerate(*fork_ranks(export, lazy=True)):
-        opened = [torch.jit.load(f"{number}.{kind}") for kind in ("script", "trace")]
+        opened = [torch.jit.load(f"{number}.{kind}") for kind in ("script", "trace") if has_torchscript]
         opened += [torch.export.load(f"{number}.pt2").module(), pickle.loads(Path(f"{number}.pickle").read_bytes())]
         for model in opened:
             torch.testing.assert_close(model(X), torch.tensor(expected))

@@ -1,5 +1,8 @@
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
 
 from lightning_hpu.emulator.runtime import core
 
@@ -8,12 +11,16 @@ from .events import Event
 
 __all__ = ["Stream", "current_stream", "default_stream", "stream"]
 
+_ids = itertools.count()
+
 
 class Stream:
     """Work is finished when a kernel returns, so streams have nothing to order."""
 
     def __init__(self, device: Device = None, priority: int = 0) -> None:
         _get_device_index(device)
+        self.stream_id, self.device_index = next(_ids), 0
+        self.device_type = int(torch.autograd.DeviceType.HPU)
 
     def wait_stream(self, stream: "Stream") -> None:
         pass
