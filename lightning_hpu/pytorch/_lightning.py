@@ -62,7 +62,6 @@ extract_batch_size = pl.utilities.data.extract_batch_size
 is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed
-sized_len = fabric.utilities.data.sized_len
 
 # Lightning's private names
 

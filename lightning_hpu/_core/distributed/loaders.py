@@ -64,6 +64,8 @@ class SharedLoader:
     attributes are the loader's own.
     """
 
+    _is_new: bool
+
     def __init__(self, loader: Any, length: int | None) -> None:
         vars(self).update(_loader=loader, _length=length, _exchange=Exchange("surplus"), _is_new=True)
 
@@ -99,6 +101,8 @@ class _StatefulSharedLoader(SharedLoader):
     A checkpoint keeps only the state of rank 0, which says nothing of the others once a rank has run out. From then
     on, the state is the loader's at the start of the epoch, with the number of steps to read past.
     """
+
+    _steps_to_skip: int
 
     def __init__(self, loader: Any, length: int | None) -> None:
         super().__init__(loader, length)

@@ -61,7 +61,7 @@ def _forward(layer: nn.Module, kernel: Any, formula: _Formula, *args: Tensor, **
 
 def _recognise(layer: nn.Module) -> _Formula | None:
     weights = dict(layer.named_parameters(recurse=False))
-    shapes = [whole_shape(weight) for weight in weights.values()]
+    shapes: list[Any] = [whole_shape(weight) for weight in weights.values()]
     if not weights and "norm" in type(layer).__name__.lower():  # a probe must not run just any module
         shapes = [getattr(layer, "normalized_shape", [8])]
     is_plain = not any(layer.children()) and "forward" not in vars(layer)

@@ -49,7 +49,7 @@ class HPUDeepSpeedPrecisionPlugin(GradientHooks, DeepSpeedPrecision):
         return self._formats.convert_input(data)
 
     @override
-    def forward_context(self) -> AbstractContextManager[Any]:  # type: ignore[override]
+    def forward_context(self) -> AbstractContextManager[Any]:
         return self._formats.forward_context()
 
     @override

@@ -50,7 +50,7 @@ class HPUDeepSpeedStrategy(CardHooks, HCCLHooks, DeepSpeedStrategy):
     precision_class = HPUDeepSpeedPrecisionPlugin
     config: dict[str, Any]
     parallelism: ZeRO
-    precision_plugin: HPUDeepSpeedPrecisionPlugin
+    precision_plugin: Any
 
     def __init__(
         self,

@@ -99,3 +99,4 @@ class HPUFastDDPStrategy(CardHooks, FastDDPStrategy, HCCLHooks):
     """Fast DDP on Gaudi. It takes `gaudi_config` and the arguments of `FastDDPStrategy`."""
 
     strategy_name = "hpu_fast_ddp"
+    parallelism: FastDDP

@@ -101,4 +101,4 @@ def module_versions(state: Any) -> Any:
 def with_module_versions(state: dict[str, Any], versions: Any) -> dict[str, Any]:
     noted: Any = OrderedDict(state)
     noted._metadata = versions
-    return noted  # type: ignore[no-any-return]
+    return noted

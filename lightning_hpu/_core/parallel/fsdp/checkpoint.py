@@ -112,7 +112,7 @@ def _layouts(pairs: Iterable[tuple[dict[str, Any], nn.Module | Optimizer]]) -> d
     return {container[key]: shard for pair in pairs for container, key, shard in _like_shards(*pair)}
 
 
-def _like_shards(saved: dict[str, Any], owner: nn.Module | Optimizer) -> Iterator[tuple[dict[str, Any], str, DTensor]]:
+def _like_shards(saved: dict[str, Any], owner: nn.Module | Optimizer) -> Iterator[tuple[dict[str, Any], str, Any]]:
     """Find each saved tensor that has the shape of its sharded weight: its container, its key, and that weight."""
     if isinstance(owner, nn.Module):
         places = [(saved, key, weight) for key, weight in owner.state_dict().items()]

@@ -50,7 +50,7 @@ class Shard(DTensor):
         return _whole(self) if grad_placements is None else super().full_tensor(grad_placements=grad_placements)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _internals.TO_NUMBER:
             _require_whole(args[0])
         if func is aten.equal.default and args[0].shape != args[1].shape:

@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_hpu._core.parallel.shards import is_zero_partitioned
+from lightning_hpu._core.parallel.zero._internals import whole_shape
 from lightning_hpu._core.parallel.zero._internals import is_called_by_user, is_held_gathered
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
@@ -25,7 +26,8 @@ class PartitionGuard(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._names = {id(p): name for name, p in model.named_parameters() if is_zero_partitioned(p) and p.ds_numel}
+        partitioned = ((name, p) for name, p in model.named_parameters() if is_zero_partitioned(p))
+        self._names = {id(p): name for name, p in partitioned if whole_shape(p).numel()}
         self._sources = WeakIdKeyDictionary()  # the parameter behind each `parameter.data` and the like
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -69,7 +69,7 @@ def as_protocol_2(data: bytes) -> bytes:
             written.append(pickle.LONG_BINPUT + index)
             memo.append(pickle.LONG_BINGET + index)
         elif code.name in ("BINGET", "LONG_BINGET"):
-            written.append(memo[argument])
+            written.append(memo[int(str(argument))])
         elif code.name == "STACK_GLOBAL":
             written[-2:] = [pickle.GLOBAL + "".join(f"{name!s}\n" for name in written[-2:]).encode()]
         elif code.name not in ("PROTO", "FRAME"):

@@ -20,7 +20,7 @@ class Stream:
     def __init__(self, device: Device = None, priority: int = 0) -> None:
         _get_device_index(device)
         self.stream_id, self.device_index = next(_ids), 0
-        self.device_type = int(torch.autograd.DeviceType.HPU)
+        self.device_type = torch.autograd.DeviceType.HPU.value
 
     def wait_stream(self, stream: "Stream") -> None:
         pass
