@@ -3,6 +3,8 @@
 import importlib
 from typing import Any
 
+from lightning_hpu._core.parallel.ranks import SeveralRanks
+
 
 def lightning_of(adapter: Any) -> Any:
     """All that an adapter imports from its copy of Lightning."""
@@ -14,8 +16,8 @@ def strategy_of(fabric_module: Any) -> Any:
 
 
 def start_no_processes(strategy: Any) -> None:
-    """The ranks that there are have been started."""
-    if getattr(strategy, "_start_method", "popen") != "popen":
+    """Keep a strategy from spawning or forking, since the ranks that there are have been started."""
+    if isinstance(strategy.parallelism, SeveralRanks) and strategy._start_method != "popen":
         strategy._start_method = "popen"
         strategy._configure_launcher()
 

@@ -92,7 +92,8 @@ class Meter:
 
 
 def _local(tensor: Tensor) -> Tensor:
-    return shards.local_part(getattr(tensor, "ds_tensor", tensor))
+    held: Any = tensor
+    return held.ds_tensor if shards.is_zero_partitioned(held) else shards.local_part(held)
 
 
 def _storages(values: Iterable[Any]) -> dict[int, int]:

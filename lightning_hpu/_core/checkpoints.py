@@ -76,7 +76,7 @@ def _save_locally(checkpoint: dict[str, Any], path: Path) -> None:
         cause = error if isinstance(error, OSError) else error.__context__  # torch's writer fails again as it closes
         if not isinstance(cause, OSError):
             raise
-        raise OSError(cause.errno, f"The checkpoint {path} cannot be written: {cause.strerror}") from None
+        raise OSError(cause.errno, f"The checkpoint {path} cannot be written: {cause.strerror or cause}") from None
 
 
 def _to_cpu(tensor: Tensor) -> Tensor:

@@ -26,6 +26,11 @@ def local_shard(parameter: Tensor) -> Tensor:
     return vars(parameter)["ds_tensor"] if hasattr(parameter, "ds_id") else parameter
 
 
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    """Return a parameter's shape, also once ZeRO 3 has emptied it."""
+    return tuple(parameter.ds_shape if hasattr(parameter, "ds_id") else parameter.shape)
+
+
 def is_stateful(model: Any) -> bool:
     """Whether a Transformers model carries a recurrent state from token to token."""
     return bool(getattr(model, "_is_stateful", False))

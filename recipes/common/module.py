@@ -17,7 +17,7 @@ from lightning_hpu.data import StaticBatch
 from lightning_hpu.utilities import gather_state_dict, is_logging_step
 
 from . import arguments, migration, models, random_state
-from ._internals import forget_train_loader, keep_unsaved_buffers_local, local_shard
+from ._internals import forget_train_loader, keep_unsaved_buffers_local, local_shard, whole_shape
 from .errors import RecipeError
 from .ranks import gather
 
@@ -120,11 +120,10 @@ class RecipeModule(LightningModule):
     @override
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        # ZeRO-3 has emptied the parameters by now, and keeps their shapes beside them.
         groups = [
             {"params": parameters, "weight_decay": self.weight_decay if is_matrix else 0.0}
             for is_matrix in (True, False)
-            if (parameters := [p for p in trained if (len(getattr(p, "ds_shape", p.shape)) > 1) == is_matrix])
+            if (parameters := [p for p in trained if (len(whole_shape(p)) > 1) == is_matrix])
         ]
         optimizer = torch.optim.AdamW(groups, self.learning_rate, fused=self._fuses_in_torch())
         steps = None if self.lr_schedule == "constant" else self._total_steps()

@@ -162,7 +162,7 @@ class LLMModule(RecipeModule):
         return _TRUE_DTYPES.get(self._trainer.precision if self._trainer else "", torch.float32)
 
     def _undo_rounding(self) -> None:
-        """Lightning and DeepSpeed cast buffers with the weights, but rotary frequencies need all their bits."""
+        """Restore the buffers that were cast with the weights, since rotary frequencies need all their bits."""
         now = dict(self.causal_model.named_buffers())
         rounded = {name: b for name, b in self._buffers_as_loaded.items() if now[name].dtype != b.dtype}
         parallel.restore_buffers(self.causal_model, rounded, self.trainer.strategy.root_device)

@@ -17,7 +17,7 @@ def replacing(path: Path) -> Iterator[Path]:
         with replacing_atomically(path) as partial:
             yield partial
     except OSError as error:
-        raise RecipeError(f"{path} cannot be written: {error.strerror}") from None
+        raise RecipeError(f"{path} cannot be written: {error.strerror or error}") from None
 
 
 def write_text(path: Path, text: str) -> None:
