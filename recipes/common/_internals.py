@@ -32,7 +32,7 @@ def whole_shape(parameter: Any) -> tuple[int, ...]:
 
 
 def is_stateful(model: Any) -> bool:
-    """Whether a Transformers model carries a recurrent state from token to token."""
+    """Say whether a model is marked as recurrent. Transformers 5.27 has no such mark, and names its layers' types."""
     return bool(getattr(model, "_is_stateful", False))
 
 

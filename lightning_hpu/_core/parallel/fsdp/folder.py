@@ -169,7 +169,7 @@ class _IndexUnpickler(pickle.Unpickler):
 def _placeholders_of_release_0_1(rest: dict[str, Any], stored: Mapping[str, Any]) -> dict[Tensor, str]:
     """Name the placeholders that release 0.1.0 left in `meta.pt`, which was the whole checkpoint otherwise."""
     optimizers = {f"optimizer_{number}": state for number, state in enumerate(rest.get("optimizer_states", ()))}
-    found: dict[Tensor, str] = {}
+    found: dict[str, Any] = {}
     for name, entry in (rest | optimizers).items():
         if isinstance(entry, dict):
             states = entry["state"] if "param_groups" in entry and "state" in entry else {}

@@ -8,8 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_hpu._core.parallel.shards import is_zero_partitioned
-from lightning_hpu._core.parallel.zero._internals import whole_shape
-from lightning_hpu._core.parallel.zero._internals import is_called_by_user, is_held_gathered
+from lightning_hpu._core.parallel.zero._internals import is_called_by_user, is_held_gathered, whole_shape
 
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]
 _CONVERSIONS = {"detach", "to", "cpu", "float", "half", "bfloat16", "type_as"}
