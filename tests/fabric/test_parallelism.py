@@ -11,6 +11,8 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from lightning_hpu import emulator
+from lightning_hpu._core.parallel.fast_ddp import slices
+from lightning_hpu._core.parallel.shards import whole
 from lightning_hpu.fabric import HPUPrecision
 from tests import models
 from tests.fabric.loops import fabric
@@ -160,3 +162,79 @@ def test_fast_ddp_keeps_its_buffer_while_no_gradient_is_kept(lazy):
         seen.append(weakref.ref(net.module[0].bias.grad))
         optimizer.zero_grad()
     assert all(reference() is seen[-1]() is not None for reference in seen)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_a_critic_frozen_in_turn_a_frozen_copy_and_a_parameter_of_the_loss():
+    def train(inputs, set_up, backward, device):
+        generator, critic, frozen = network(), network(), network().requires_grad_(False)
+        scale = nn.Parameter(torch.full((4,), 1.0 + (device.type == "hpu" and models.rank()), device=device))
+        generator, first = set_up(generator, torch.optim.SGD([*generator.parameters(), scale], 0.1))
+        critic, second = set_up(critic, torch.optim.SGD(critic.parameters(), 0.1))
+        frozen = set_up(frozen)
+        for x in inputs:
+            critic.requires_grad_(True)
+            second.zero_grad()
+            backward(loss(critic, generator(x).detach()))
+            second.step()
+            critic.requires_grad_(False)
+            first.zero_grad()
+            backward(loss(critic, generator(x) + frozen(x)) + (scale * x).mean())
+            first.step()
+        return [whole(p).detach().cpu() for p in (scale, *generator.parameters(), *critic.parameters())]
+
+    expected = train(INPUTS, lambda *given: given if given[1:] else given[0], torch.Tensor.backward, INPUTS.device)
+    for strategy in ("hpu_fast_ddp", "hpu_ddp", "hpu_fsdp"):
+        run = fabric(strategy)
+        for backward in (run.backward, torch.Tensor.backward):
+            actual = train(INPUTS[:, run.global_rank].to(run.device), run.setup, backward, run.device)
+            torch.testing.assert_close(actual, expected, msg=strategy)
+        run.strategy.teardown()
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("strategy", ["hpu_fast_ddp", "hpu_ddp"])
+def test_a_batch_whose_backward_pass_fails_on_all_ranks_can_be_skipped(strategy, monkeypatch):
+    def fail(_):
+        raise MemoryError
+
+    monkeypatch.setattr(slices, "_ends", lambda sizes: list(range(1, len(sizes) + 1)))  # so that some have started
+    run, plain, net = fabric(strategy), network(), network()
+    model, optimizer = run.setup(net, torch.optim.SGD(net.parameters(), 0.5))
+    reference = torch.optim.SGD(plain.parameters(), 0.5)
+    for step, inputs in enumerate(INPUTS):
+        optimizer.zero_grad()
+        if step == 2:
+            hook = net[0].register_forward_hook(lambda _, __, output: output.register_hook(fail) and None)
+            with hook, pytest.raises(MemoryError):
+                run.backward(loss(model, inputs[run.global_rank].to(run.device)))
+            continue
+        run.backward(loss(model, inputs[run.global_rank].to(run.device)))
+        optimizer.step()
+        reference.zero_grad()
+        loss(plain, inputs).backward()
+        reference.step()
+    assert_same_weights(net, plain)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_the_trainers_ddp_averages_a_bare_backward_pass_of_manual_optimisation(lazy):
+    class Model(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = network(), False
+
+        def training_step(self, batch, index):
+            self.optimizers().zero_grad()
+            value = loss(self.net, batch if batch.is_cpu else batch[self.global_rank])
+            self.manual_backward(value) if index % 2 else value.backward()
+            nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.5)
+
+    model, plain = Model(), Model()
+    models.trainer("cpu", devices=1, strategy="auto").fit(plain, models.loader(list(INPUTS)))
+    models.trainer("hpu", devices=2, strategy="hpu_ddp").fit(model, models.loader(list(INPUTS)))
+    assert_same_weights(model, plain)

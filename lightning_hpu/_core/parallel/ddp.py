@@ -49,7 +49,12 @@ class DDP(SeveralRanks):
 
     @override
     def _backward(self, loss: Tensor, run: Backward, averages_at_once: bool) -> None:
-        run(loss)
+        try:
+            run(loss)
+        except Exception:
+            for wrapper in self.wrappers:
+                wrapper.is_interrupted = True
+            raise
         for wrapper in self.wrappers:
             wrapper.average_unfrozen()
 
@@ -57,30 +62,52 @@ class DDP(SeveralRanks):
     def average(self, optimizer: Optimizer) -> None:
         for wrapper in self.wrappers:
             wrapper.refuse_moved()
+        super().average(optimizer)
 
 
 class FollowingDDP(DistributedDataParallel):
-    """Sets itself up anew when other parameters are trained. Stock DDP knows only those that were when it began."""
+    """Sets itself up anew when other parameters are trained. Stock DDP knows only those that were when it began.
+
+    Attributes:
+        is_interrupted: A backward pass has raised, and DDP would wait for the rest of it.
+        is_prepared: The caller has told DDP of the backward pass that it runs within the forward pass.
+    """
+
+    is_prepared = _is_in_forward = False
 
     def __init__(
         self, module: nn.Module, options: dict[str, Any], optimizers: Callable[[], Sequence[Optimizer]]
     ) -> None:
-        self._start(module, options, optimizers, None)
+        self._start(module, options, optimizers, None, [])
 
-    def _start(self, module: nn.Module, options: dict[str, Any], optimizers: Any, hook: Any) -> None:
+    def _start(self, module: nn.Module, options: dict[str, Any], optimizers: Any, hook: Any, also: list[Any]) -> None:
+        """Set DDP up for the trained parameters, and `also` for these frozen ones."""
+        if not (also or any(parameter.requires_grad for parameter in module.parameters())):
+            # DDP takes no model that is frozen as a whole, such as a moving average.
+            also = sorted(filter(torch.is_floating_point, module.parameters()), key=torch.numel)[:1]
+        for parameter in also:
+            parameter.requires_grad_(True)
         super().__init__(module, **options)
         self._options, self._optimizers, self._hook = options, optimizers, hook
         if hook is not None:
             super().register_comm_hook(*hook)
         self._note_parameters()
+        for parameter in also:
+            parameter.requires_grad_(False)
 
     def _note_parameters(self) -> None:
         local = replicas.local_parameters(self.module)
         self._shared = [parameter for parameter in self.module.parameters() if id(parameter) not in local]
         self._hooked = _accumulators(self._shared)  # None for those that DDP does not average
+        self.is_interrupted, self._noticed_pass = False, -1
+        self._handles = []
+        if not getattr(self.module, "automatic_optimization", True):  # its step runs backward within our `forward`
+            notice = weakref.WeakMethod(self._notice_backward)
+            for accumulator in filter(None, self._hooked):
+                self._handles.append(accumulator.register_hook(lambda *_: (method := notice()) and method()))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_hooked": None, "_optimizers": tuple}
+        return {**super().__getstate__(), "_hooked": None, "_handles": None, "_optimizers": tuple}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -95,16 +122,28 @@ class FollowingDDP(DistributedDataParallel):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
             self._follow_freezing()
-        return super().forward(*args, **kwargs)
+        self._is_in_forward = True
+        try:
+            return super().forward(*args, **kwargs)
+        finally:
+            self._is_in_forward = False
+
+    def _notice_backward(self) -> None:
+        """Average after a backward pass within the forward pass that DDP has not been told of."""
+        is_unseen = self._is_in_forward and self.require_backward_grad_sync and not self.is_prepared
+        if is_unseen and self._noticed_pass != torch_internals.current_backward_pass():
+            self._noticed_pass = torch_internals.current_backward_pass()
+            torch_internals.after_this_backward_pass(lambda: self._average_by_hand(self._shared))
 
     @torch.compiler.disable
     def _follow_freezing(self) -> None:
-        self._refuse_unfinished()
+        if not self.is_interrupted:
+            self._refuse_unfinished()
         unfrozen = self._unfrozen()
         frozen = [p for p, hooked in zip(self._shared, self._hooked, strict=True) if hooked and not p.requires_grad]
         # A model that is frozen as a whole, as a GAN's critic is in turn, gets no gradient for DDP to wait beside.
         waits = frozen and not self.find_unused_parameters and any(p.requires_grad for p in self._shared)
-        if not (unfrozen or waits):
+        if not (unfrozen or waits or self.is_interrupted):
             return
         options, held = self._options, set(of_optimizers(self._optimizers()))
         if held and not held.issuperset(unfrozen) and not self.static_graph:  # such as a teacher, which gets none
@@ -112,11 +151,9 @@ class FollowingDDP(DistributedDataParallel):
         kept = frozen if options.get("find_unused_parameters") else []  # they may come back
         syncs, is_training = self.require_backward_grad_sync, self.training
         torch_internals.retire_ddp(self)
-        for parameter in kept:
-            parameter.requires_grad_(True)
-        self._start(self.module, options, self._optimizers, self._hook)
-        for parameter in kept:
-            parameter.requires_grad_(False)
+        for handle in self._handles:
+            handle.remove()
+        self._start(self.module, options, self._optimizers, self._hook, kept)
         self.require_backward_grad_sync, self.training = syncs, is_training
 
     def _refuse_unfinished(self) -> None:
@@ -134,9 +171,17 @@ class FollowingDDP(DistributedDataParallel):
     def average_unfrozen(self) -> None:
         """Average the gradients of the parameters that were unfrozen within the forward pass, too late for DDP."""
         if self.require_backward_grad_sync:
-            for parameter in self._unfrozen():
-                if parameter.grad is not None:
-                    collectives.all_reduce(parameter.grad, parameter.device, self.process_group, "mean")
+            self._average_by_hand(self._unfrozen())
+
+    def _average_by_hand(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter.requires_grad and parameter.grad is not None:
+                collectives.all_reduce(parameter.grad.detach(), parameter.device, self.process_group, "mean")
+
+    @property
+    def syncs(self) -> bool:
+        """Whether a backward pass averages the gradients."""
+        return self.require_backward_grad_sync
 
     def refuse_moved(self) -> None:
         """Refuse parameters that have a new gradient accumulator, on which DDP has no hook, and so averages nothing."""
@@ -159,7 +204,7 @@ def _accumulators(parameters: Sequence[Tensor]) -> list[Node | None]:
     """Return each parameter's gradient accumulator, or None if it is frozen. `get_gradient_edge` would launch."""
     with torch.enable_grad():
         found: list[Node | None] = _Edges.apply(*parameters)
-    return found
+    return found or [None] * len(parameters)  # autograd records nothing if all are frozen
 
 
 class _Edges(torch.autograd.Function):

@@ -4,23 +4,34 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
+from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.distributed import collectives
 from lightning_hpu._core.parallel.base import Backward, Closure, Parallelism
+from lightning_hpu._core.parallel.shards import is_sharded
 from lightning_hpu._core.parallel.wrapper import Wrapper
 from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.runtime import Runtime
 
 
 class SeveralRanks(Parallelism):
-    """Knows the models that it has wrapped, and has the ranks agree on the loss of a line search."""
+    """Knows the models that it has wrapped, and has the ranks agree on the loss of a line search.
+
+    It also averages the strays: parameters that an optimizer holds and no model has, such as those of a loss.
+    """
+
+    averages_strays = True  # False where the kind itself averages all that the optimizers hold
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
         self._wrappers: list[weakref.ref[Any]] = []
+        self._in_models: set[int] = set()  # the ids of the wrapped parameters
+        self._strays: set[int] = set()  # the ids of those that have been met, and so shared
+        self._are_strays_averaged = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_wrappers": []}
@@ -39,10 +50,42 @@ class SeveralRanks(Parallelism):
     def wrap(self, module: nn.Module) -> nn.Module:
         wrapper = self._wrap(module)
         self._wrappers.append(weakref.ref(wrapper))
+        self._in_models.update(map(id, module.parameters()))
         return wrapper
 
     def _wrap(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError
+
+    @override
+    def backward(self, loss: Tensor, run: Backward, *, averages_at_once: bool) -> None:
+        super().backward(loss, run, averages_at_once=averages_at_once)
+        self._after_any_backward()
+
+    def _after_any_backward(self) -> None:
+        self._are_strays_averaged = False
+        if all(wrapper.syncs for wrapper in self.wrappers):
+            self._average_strays()
+
+    @override
+    def average(self, optimizer: Optimizer) -> None:
+        self._average_strays()
+
+    def _average_strays(self) -> None:
+        if self._are_strays_averaged or not self.averages_strays:
+            return
+        self._are_strays_averaged = True
+        for parameter in of_optimizers(self.optimizers):
+            if id(parameter) in self._in_models or parameter.grad is None or is_sharded(parameter):
+                continue
+            if id(parameter) not in self._strays:
+                self._strays.add(id(parameter))
+                dist.broadcast(values := parameter.data.to(CARD), 0)
+                parameter.data.copy_(values)
+            collectives.all_reduce(parameter.grad.detach(), CARD, None, "mean")
+
+    @override
+    def _after_step(self, optimizer: Optimizer) -> None:
+        self._are_strays_averaged = False
 
     @override
     def _evaluate(self, optimizer: Optimizer, closure: Closure) -> Any:
@@ -60,7 +103,7 @@ class SeveralRanks(Parallelism):
 
     @override
     def release(self) -> None:
-        self._wrappers = []
+        self._wrappers, self._in_models, self._strays = [], set(), set()
         super().release()
 
 
@@ -99,6 +142,7 @@ class SharingBuffers(SeveralRanks):
             self._share_if_no_step_will(wrapper)
 
     def _after_bare_backward(self, wrapper: Any) -> None:
+        self._after_any_backward()
         self._share_if_no_step_will(wrapper)
 
     def _share_if_no_step_will(self, wrapper: Wrapper) -> None:
@@ -107,6 +151,7 @@ class SharingBuffers(SeveralRanks):
 
     @override
     def _after_step(self, optimizer: Optimizer) -> None:
+        super()._after_step(optimizer)
         wrappers = self.wrappers
         for wrapper in wrappers:
             if len(wrappers) == 1 or wrapper.is_trained_by(optimizer) or not wrapper.is_trained_by(*self.optimizers):

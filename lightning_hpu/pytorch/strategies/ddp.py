@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from typing_extensions import override
 
 from lightning_hpu._core.parallel.ddp import DDP, VARIANTS
@@ -18,6 +18,7 @@ class HPUDDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
 
     strategy_name = "hpu_ddp"
     variants = VARIANTS
+    model: Any
 
     def __init__(self, *args: Any, gaudi_config: GaudiConfig | str | None = None, **kwargs: Any) -> None:
         super().__init__(*args, gaudi_config=gaudi_config, **kwargs)
@@ -38,3 +39,11 @@ class HPUDDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
     def _register_ddp_hooks(self) -> None:
         """Register the communication hook, which Lightning does on CUDA only."""
         register_ddp_comm_hook(self.model, self._ddp_comm_state, self._ddp_comm_hook, self._ddp_comm_wrapper)
+
+    @override
+    def backward(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.model.is_prepared = True  # by Lightning's `pre_backward`
+        try:
+            return super().backward(*args, **kwargs)
+        finally:
+            self.model.is_prepared = False

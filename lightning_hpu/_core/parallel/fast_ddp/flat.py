@@ -64,6 +64,9 @@ class FlatGradients:
 
     def attach(self, *, packs: bool = False) -> None:
         """Make every gradient its view again, whatever `zero_grad` or the user did to it."""
+        if self._overlap and self._overlap.is_watching:  # the last pass has raised, and the script has caught that
+            self._overlap.is_watching = False
+            self._slices.receive_started()
         self._reorder()
         are_local = self._is_guarded
         self._guard(False)

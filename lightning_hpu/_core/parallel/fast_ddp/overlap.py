@@ -20,7 +20,7 @@ class Overlap:
 
     def __init__(self, slices: Slices, packing: Packing, parameters: Sequence[Tensor]) -> None:
         self._slices, self._packing = slices, packing
-        self._is_watching, self._passes, self._has_repeats = False, 0, False
+        self.is_watching, self._passes, self._has_repeats = False, 0, False
         self._arrived: dict[int, None] = {}  # a set that keeps its order
         self._complete = 0  # how many gradients at the start of the buffer are final
         self._hooks: list[RemovableHandle] = []
@@ -45,11 +45,11 @@ class Overlap:
         return self._passes > 0 and not self._has_repeats
 
     def begin(self) -> None:
-        self._is_watching, self._arrived, self._complete = True, {}, 0
+        self.is_watching, self._arrived, self._complete = True, {}, 0
 
     def end(self) -> None:
-        self._passes += self._is_watching
-        self._is_watching = False
+        self._passes += self.is_watching
+        self.is_watching = False
 
     def remove(self) -> None:
         for hook in self._hooks:
@@ -58,7 +58,7 @@ class Overlap:
     def _arrive(self, index: int, parameter: Tensor) -> None:
         # `create_graph` replaces a gradient.
         is_replaced = index not in self._packing and parameter.grad is not self._slices.views[index]
-        if not self._is_watching or is_replaced or self._slices.is_loose(index):
+        if not self.is_watching or is_replaced or self._slices.is_loose(index):
             return
         if index in self._arrived:
             self._has_repeats = True

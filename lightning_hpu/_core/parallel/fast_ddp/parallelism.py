@@ -32,7 +32,7 @@ class FastDDP(SharingBuffers):
             raise ValueError(f"`wire_dtype` is torch.float32 or torch.bfloat16, but got {wire_dtype!r}.")
         super().__init__(runtime)
         self.wire_dtype, self.broadcast_buffers, self.overlap = wire_dtype, broadcast_buffers, overlap
-        self._by_model = by_model
+        self._by_model = self.averages_strays = by_model
 
     @override
     def _wrap(self, module: nn.Module) -> Wrapper:
@@ -65,6 +65,7 @@ class FastDDP(SharingBuffers):
     def average(self, optimizer: Optimizer) -> None:
         for wrapper in self.wrappers:
             wrapper.average(optimizer, self.optimizers)
+        super().average(optimizer)
 
     @override
     def _after_step(self, optimizer: Optimizer) -> None:

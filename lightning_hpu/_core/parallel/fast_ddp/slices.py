@@ -121,6 +121,9 @@ class Slices:
             return
         while len(self._under_way) < len(self._slices):
             self.start_next()
+        self.receive_started()
+
+    def receive_started(self) -> None:
         while self._under_way:
             self._receive(*self._under_way.pop(0))
 

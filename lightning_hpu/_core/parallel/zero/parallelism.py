@@ -28,6 +28,7 @@ class ZeRO(SharingBuffers):
     """Trains through DeepSpeed's engine. `config` is DeepSpeed's, and `remote_device` that of its `zero.Init`."""
 
     name = "ZeRO"
+    averages_strays = False
 
     def __init__(self, runtime: Runtime, config: dict[str, Any], remote_device: str | None) -> None:
         super().__init__(runtime)
