@@ -16,7 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanAbsoluteError
 
 from lightning_hpu import FastDDPStrategy, HPUFastDDPStrategy
-from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager, slices
+from lightning_hpu._core.parallel.fast_ddp import slices
+from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager
 from lightning_hpu.emulator import counts
 from tests.models import (
     Regression,
