@@ -1,6 +1,7 @@
 import argparse
 import os
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def test_it_answers_when_the_bridge_breaks_import_torch():
     install_bridge("raise OSError('libSynapse.so: cannot open')", built_for="2.5.1")
     output = run_command(faulty=True)
     assert "FAULT torch `import torch` fails: OSError: libSynapse.so: cannot open Remedy:" in output
-    assert f"FAULT match the bridge is built for torch 2.5.1, and torch is {torch.__version__}" in output
+    assert f"FAULT match the bridge is built for torch 2.5.1, and torch is {version('torch')}" in output
 
 
 def test_it_answers_when_the_bridge_crashes():

@@ -21,6 +21,7 @@ class Sharding(models.Regression):
 
 
 def as_in_a_notebook():
+    torch.cuda._is_in_bad_fork = lambda: False  # a kernel is no fork, unlike this process
     for name, module in list(sys.modules.items()):
         if name.startswith("lightning") and "_IS_INTERACTIVE" in vars(module):
             module._IS_INTERACTIVE = True

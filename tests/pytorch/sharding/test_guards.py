@@ -42,11 +42,18 @@ def test_a_number_covers_all_shards_or_is_refused():
             with pytest.raises(MisconfigurationException, match="as if it were whole"):
                 weight.grad.var()
         assert weight.grad.norm().full_tensor().item() == pytest.approx(numbers[0][0], rel=1e-4)
-        for number in (weight.norm(), weight.data.square().sum(), model.state_dict()["first.bias"].sum()):
+        for number in (weight.data.square().sum(), model.state_dict()["first.bias"].sum()):
             for read in (torch.Tensor.item, float, bool):
                 with pytest.raises(MisconfigurationException, match="only this rank's shard"):
                     read(number.detach())
-    for way in (torch.max, torch.mean, lambda w: w.sum() * 2, lambda w: w.norm() ** 2, lambda w: w.sum(0)[1]):
+    for way in (
+        torch.max,
+        torch.mean,
+        torch.norm,
+        lambda w: w.sum() * 2,
+        lambda w: w.norm() ** 2,
+        lambda w: w.sum(0)[1],
+    ):
         with suppress(MisconfigurationException):  # some versions of torch complete some of these
             assert way(weight.detach()).item() == pytest.approx(way(weight.full_tensor()).item(), rel=1e-4)
     with pytest.raises(MisconfigurationException, match="as if it were whole"):
