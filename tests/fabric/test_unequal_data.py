@@ -61,6 +61,62 @@ def test_training_shares_the_batches_and_evaluation_keeps_its_own():
 
 
 @pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("strategy", ["hpu_ddp", "hpu_fast_ddp"])
+def test_ordinary_loops_share_the_batches(strategy):
+    fabric, _, model, optimizer = set_up(strategy)
+    x, y = fabric.to_device(SHARES[0][0])
+
+    def numbers(*counts):
+        return fabric.setup_dataloaders(loader(Stream([10 * rank() + i for i in range(counts[rank()])])))
+
+    def step():
+        fabric.backward(F.mse_loss(model(x), y))
+        optimizer.step()
+
+    def validate_first(data):
+        standing = iter(numbers(9, 9))
+        for number in data:
+            assert len(list(numbers(1, 3))) == (1, 3)[rank()]
+            with torch.no_grad():
+                next(standing)
+            step()
+            yield number
+
+    def bare_backward(data):
+        for number in data:
+            F.mse_loss(model(x), y).backward()
+            yield number
+
+    def zipped(data, others=(9, 9)):
+        for number, _ in zip(data, numbers(*others), strict=False):
+            step()
+            yield number
+
+    def both_unequal(data):
+        return zipped(data, (5, 3))
+
+    def sample_alone(data):
+        samples = iter(numbers(9, 9))
+        next(samples)
+        for number in data:
+            step()
+            if rank() == 0:
+                next(samples)
+            fabric.barrier()
+            yield number
+
+    for loop in (validate_first, bare_backward, zipped, both_unequal, sample_alone):
+        data = numbers(2, 6)
+        for _ in range(2):
+            assert list(loop(data)) == ([0, 1, 13, 15], [10, 11, 12, 14])[rank()], loop.__name__
+
+    assert list(zipped(numbers(1, 1))) == [10 * rank()]
+    with pytest.raises(MisconfigurationException, match="rank 0 has run out of one after the first step"):
+        list(zipped(numbers(1, 3)))
+    fabric.barrier()
+
+
+@pytest.mark.hpu(ranks=2)
 def test_what_would_wait_for_ever_is_refused():
     fabric, _, model, _ = set_up("hpu_fsdp")
     empty, unequal = fabric.setup_dataloaders(loader(Stream([])), loader(Stream(SHARES[rank()])))

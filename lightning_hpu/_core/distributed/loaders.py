@@ -1,6 +1,7 @@
 """Reads training loaders through a `SharedEpoch`, where the ranks' shares may be unequal."""
 
 import copy
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
@@ -135,22 +136,25 @@ class _StatefulSharedLoader(SharedLoader):
 class LoopReader:
     """Reads a loader for a hand-written loop, which does not say whether it trains or evaluates.
 
-    A batch is read together with the other ranks if the loop has trained on the one before, which means before it took
-    a batch from any other loader. Other batches are this rank's own, so an evaluation loses none, and one rank may
-    read a loader alone.
+    A batch is read together with the other ranks if the loop has trained since the one before, and the epoch is known
+    to train. That is so for the epoch that gave the last batch which the loop still held as it trained. The loaders
+    of the other batches that it held may be zipped with that one, or be read by one rank alone, so the ranks compare
+    them. All other batches are this rank's own, so an evaluation loses none.
 
     Args:
-        training_calls: Gives the number of backward passes and optimizer steps that this rank has made.
+        training_calls: Gives a number that grows with each backward pass and optimizer step of this rank.
         needs_all_ranks: Each step is a collective, as it is with sharded weights.
     """
 
-    _latest: ClassVar["_Use | None"] = None  # of the batch that any loader of this process gave last
+    _numbers: ClassVar[Iterator[int]] = itertools.count()
 
     def __init__(self, loader: Any, training_calls: Callable[[], int], *, needs_all_ranks: bool) -> None:
         self._loader, self._training_calls, self._needs_all_ranks = loader, training_calls, needs_all_ranks
         self._exchange = _LoopExchange("surplus")
         self._steps: int | None = None  # of an epoch, once it is known that the loader trains
         self._has_given_own_length = False
+        self.number = next(self._numbers)
+        self.is_zipped = False  # with a loader that trains, on all ranks
 
     def __len__(self) -> int:
         if self._steps is not None:
@@ -159,18 +163,26 @@ class LoopReader:
         self._has_given_own_length = True
         return length
 
+    @property
+    def true_length(self) -> float | None:
+        return true_length(self._loader)
+
     def read(self, batches: Iterator[Any]) -> Iterator[Any]:
         """Go through one epoch of this rank's `batches`."""
         epoch, lengths = surplus.SharedEpoch(batches, self._exchange), None
+        role, calls_at_start = _Role(self.number, self._exchange), self._training_calls()
         if (batch := next(batches, _END)) is _END:
             self._refuse_empty_training()
         while batch is not _END:
-            if LoopReader._latest is not None:
-                LoopReader._latest.end()
-            use = LoopReader._latest = _Use(self._training_calls)
-            yield batch
-            use.end()
-            trains = use.has_trained and torch.is_grad_enabled()
+            use = _Use(role, self._training_calls())
+            try:
+                yield batch
+            finally:
+                use.end(self._training_calls())
+            leader = use.leader
+            if leader is role or (leader is not None and self.is_zipped):
+                role.begin_training()
+            trains = leader is not None and role.trains
             gathers_weights = self._needs_all_ranks and use.has_made_collective
             if lengths is None and (trains or gathers_weights):
                 lengths = Lengths(self._loader, self._exchange)
@@ -184,6 +196,10 @@ class LoopReader:
                 batch = next(batches, _END)
                 if gathers_weights and len(set(present := self._exchange.gather(batch is not _END))) > 1:
                     unequal.refuse_sharded(f"Rank {present.index(False)} has run out of batches before the others")
+            if leader is not None and not trains and not leader.trains:
+                leader.read_beside[self] = batch is not _END
+                if batch is _END and use.calls == calls_at_start:  # a `zip` ends here, and never asks the leader
+                    leader.begin_training()
 
     def _take_length(self, lengths: Lengths) -> None:
         if len(set(lengths.stated)) > 1:
@@ -206,23 +222,66 @@ class LoopReader:
             )
 
 
+class _Role:
+    """Notes whether one epoch of a loader trains, and finds the loaders that are zipped with it."""
+
+    def __init__(self, number: int, exchange: Exchange) -> None:
+        self.trains = False
+        self.read_beside: dict[LoopReader, bool] = {}  # those asked again after its first step, and if they had a batch
+        self._number, self._exchange = number, exchange
+
+    def begin_training(self) -> None:
+        """Agree with the other ranks on the loaders that all of them read beside this one, unless that is done."""
+        if self.trains:
+            return
+        self.trains = True
+        # The numbers are relative, since one rank may have set up a loader alone.
+        readers = {str(reader.number - self._number): reader for reader in self.read_beside}
+        own = {key: [self.read_beside[reader], reader.true_length] for key, reader in readers.items()}
+        self.read_beside.clear()  # this object may outlive the loop, and must keep no loader's workers alive
+        of_ranks = self._exchange.gather(own)
+        for key in set(readers).intersection(*of_ranks):
+            present, lengths = zip(*(of_rank[key] for of_rank in of_ranks), strict=True)
+            if len(set(present)) > 1:
+                raise MisconfigurationException(
+                    f"The loop trains on several loaders, and rank {present.index(False)} has run out of one after the"
+                    f" first step, before its batches could be shared. {surplus.REMEDY}"
+                )
+            readers[key].is_zipped = None in lengths or len(set(lengths)) > 1
+
+
 class _Use:
-    """Notes what a loop does with one batch, until it takes the next."""
+    """Notes what a loop does with one batch, until it asks the same epoch for the next or drops that epoch."""
 
-    def __init__(self, training_calls: Callable[[], int]) -> None:
-        self.has_trained = self.has_made_collective = False
-        self._training_calls: Callable[[], int] | None = training_calls
-        self._before = training_calls(), _collectives()
+    _latest: ClassVar["_Use | None"] = None  # of the batch that any loader of this process gave last
 
-    def end(self) -> None:
-        if self._training_calls is not None:
-            self.has_trained = self._training_calls() > self._before[0]
-            self.has_made_collective = _collectives() > self._before[1]
-            self._training_calls = None
+    def __init__(self, role: _Role, calls: int) -> None:
+        self.calls = calls
+        self.leader: _Role | None = None  # if the loop has trained, of the last batch that it held then
+        self._role = role
+        self._collectives_before, self._collectives_after = _collectives(), math.inf
+        latest, _Use._latest = _Use._latest, self
+        if latest is not None:
+            latest._collectives_after = self._collectives_before
+        self._held: list[_Role] = latest._held if latest is not None and latest.calls == calls else []
+        if torch.is_grad_enabled():
+            self._held.append(role)
+
+    @property
+    def has_made_collective(self) -> bool:
+        """Whether the loop has made one before it took a batch from any loader."""
+        return min(_collectives(), self._collectives_after) > self._collectives_before
+
+    def end(self, calls: int) -> None:
+        if calls == self.calls:
+            if self._role in self._held:
+                self._held.remove(self._role)
+        elif torch.is_grad_enabled():
+            self.leader = self._held[-1] if self._held else self._role
 
 
 class _LoopExchange(Exchange):
-    """Refuses ranks that are in different epochs: one then sends its lengths, and another its count of batches."""
+    """Refuses ranks that are in different epochs: one then sends what opens an epoch, and another its count."""
 
     def gather(self, value: Any) -> list[Any]:
         values = super().gather(value)

@@ -1,6 +1,7 @@
 """Forwards Fabric's hooks to the strategy's parallelism and `Runtime`."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ class CardHooks(OnCard, Strategy):
     """Goes before one of Fabric's strategies in the list of bases."""
 
     precision_class: Any = HPUPrecision
-    training_calls = 0  # backward passes and optimizer steps, by which a loader learns that it trains
+    training_calls = 0  # grows with each backward pass and optimizer step, by which a loader learns that it trains
     _is_announced = False
 
     # Set-up
@@ -49,7 +50,21 @@ class CardHooks(OnCard, Strategy):
             self.precision.bind(self.runtime)
         wrapper = self.parallelism.wrap(module)
         self.runtime.apply(module)
+        if getattr(self, "world_size", 1) > 1:
+            self._count_bare_backward(module)
         return wrapper
+
+    def _count_bare_backward(self, module: nn.Module) -> None:
+        """Have `loss.backward()` count as a training call, though it passes no hook of the strategy."""
+        reference = weakref.ref(self)
+
+        def count(_: Tensor) -> None:
+            if (strategy := reference()) is not None:
+                strategy.training_calls += 1
+
+        for parameter in module.parameters():
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(count)
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
