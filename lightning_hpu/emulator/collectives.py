@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
+from torch._C._distributed_c10d import FakeProcessGroup, _create_work_from_future  # type: ignore[attr-defined]
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lightning_hpu.emulator import shapes
@@ -66,8 +66,9 @@ def register() -> None:
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
     core.acquire()
     _destroy_groups_at_exit()
-    if shapes.is_active:
-        return dist.ProcessGroupGloo(dist.HashStore(), 0, 1, timeout)
+    if shapes.is_active:  # it connects to no one, yet has the job's size, which torch 2.16 takes from the backend
+        fake: Any = FakeProcessGroup
+        return getattr(fake, "_create_internal", fake)(rank, size)  # torch 2.9 has only the constructor
     return dist.ProcessGroupGloo(store, rank, size, timeout)
 
 

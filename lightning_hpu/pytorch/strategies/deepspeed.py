@@ -13,6 +13,7 @@ from lightning_hpu._core.config import resolve
 from lightning_hpu._core.parallel.zero import config as deepspeed_config
 from lightning_hpu._core.parallel.zero import setup, weights
 from lightning_hpu._core.parallel.zero.parallelism import ZeRO
+from lightning_hpu._core.precision import without_autocast
 from lightning_hpu.config import GaudiConfig
 
 from .. import _internals
@@ -210,18 +211,23 @@ class HPUDeepSpeedStrategy(CardHooks, HCCLHooks, DeepSpeedStrategy):
 
 
 class _ThroughEngine(ForwardRedirection):
-    """Keeps what evaluation steps return from stage 3, which searches it and fails on numbers, texts and int keys."""
+    """Runs a step within the engine's `forward`.
+
+    Autocast begins inside, since the engine turns off any that it finds. What an evaluation step returns stays out of
+    its sight, since stage 3 searches that, and fails on numbers, texts and int keys.
+    """
 
     @override
     def __call__(self, engine: Any, module: Any, step: str, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        if step == "training_step":
-            return super().__call__(engine, module, step, *args, **kwargs)
         stock, outputs = module.forward, []
 
-        def run_step() -> None:
+        def run_step() -> Any:
             module.forward = stock
-            outputs.append(getattr(module, step)(*args, **kwargs))
+            with module.trainer.precision_plugin.forward_context():
+                outputs.append(getattr(module, step)(*args, **kwargs))
+            return outputs[0] if step == "training_step" else None
 
         module.forward = run_step
-        engine()
-        return outputs[0]
+        with without_autocast():
+            watched = engine()
+        return watched if step == "training_step" else outputs[0]
