@@ -42,10 +42,14 @@ def test_a_number_covers_all_shards_or_is_refused():
             with pytest.raises(MisconfigurationException, match="as if it were whole"):
                 weight.grad.var()
         assert weight.grad.norm().full_tensor().item() == pytest.approx(numbers[0][0], rel=1e-4)
+        readers = (lambda n: float(f"{n:.6f}"), lambda n: n.tolist(), lambda n: n.cpu().numpy().item())
+        assert [read(weight.grad.norm()) for read in readers] == pytest.approx([numbers[0][0]] * 3, rel=1e-4)
         for number in (weight.data.square().sum(), model.state_dict()["first.bias"].sum()):
-            for read in (torch.Tensor.item, float, bool):
+            for read in (torch.Tensor.item, float, bool, *readers[:2]):
                 with pytest.raises(MisconfigurationException, match="only this rank's shard"):
                     read(number.detach())
+            with suppress(MisconfigurationException):  # some versions of torch complete a number as it moves
+                assert readers[2](number.detach()) == pytest.approx(number.full_tensor().item(), rel=1e-4)
     for way in (
         torch.max,
         torch.mean,

@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.utilities import seed
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
 from lightning_hpu._core import patching
 from lightning_hpu._core import random_state as card_random_state
@@ -59,6 +60,34 @@ def before_backward_of_each_unit(root: nn.Module, action: Callable[[], None]) ->
 
     for group in groups(root):
         patching.replace(group, "pre_backward", pre_backward)
+
+
+def before_backward_hooks(units: list[Any], action: Callable[[], None]) -> None:
+    """Call `action` whenever a backward pass reaches a unit, before FSDP takes any note of it."""
+
+    def pre_backward(stock: Callable[..., Any], gradient: Any) -> Any:
+        action()
+        return stock(gradient)
+
+    for unit in units:
+        patching.replace(unit._get_fsdp_state(), "_pre_backward", pre_backward)
+
+
+def awaits_end_of_backward(root: Any) -> bool:
+    return bool(root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued)
+
+
+def is_idle(unit: Any) -> bool:
+    return unit._get_fsdp_state()._training_state is TrainingState.IDLE
+
+
+def abandon_pass(root: Any) -> None:
+    """Wait for what is under way and mark all units as idle, with no new collective. Gradients stay where they are."""
+    state = root._get_fsdp_state()
+    for group in groups(root):
+        group._training_state = TrainingState.POST_BACKWARD  # or the callback would average its gradients
+    state._root_post_backward_final_callback()
+    state._state_ctx.iter_forward_root = None
 
 
 def reset_attention(module: Any) -> None:

@@ -35,6 +35,7 @@ class Link:
         self._gathered: Any = None
         self._version = 0
         self._shard_version: int | None = None  # while it is gathered
+        self._watched: tuple[Tensor, int] | None = None  # the shard's gradient after an error, and its version
         self._is_trained = fsdp_param.sharded_param.requires_grad
         patching.replace(fsdp_param, "to_unsharded", self._gather)
         patching.replace(fsdp_param, "to_sharded", self._release)
@@ -54,6 +55,28 @@ class Link:
     def is_stale(self) -> bool:
         """Whether the shard has been changed in place since its present copy was gathered."""
         return self._shard_version not in (None, torch_internals.version(self._fsdp_param.sharded_param))
+
+    def drop_local_gradient(self) -> None:
+        """Discard the gradient that is not averaged yet. It lies with the gathered copy, beyond `zero_grad`."""
+        self._fsdp_param.unsharded_accumulated_grad = None
+        if self._gathered is not None:
+            self._gathered.grad = None
+
+    def watch_for_zero_grad(self) -> None:
+        """Give the shard a gradient for `zero_grad` to clear, if the gathered copy has one."""
+        self.follow_zero_grad()
+        shard, local = self._fsdp_param.sharded_param, self._fsdp_param.unsharded_accumulated_grad
+        if local is not None or (self._gathered is not None and self._gathered.grad is not None):
+            if shard.grad is None:
+                shard.grad = self._fsdp_param.to_sharded_dtensor(torch.zeros_like(shards.local_part(shard)))
+            self._watched = shard.grad, torch_internals.version(shard.grad)
+
+    def follow_zero_grad(self) -> None:
+        """Discard the gathered copy's gradient if the shard's has been cleared since `watch_for_zero_grad`."""
+        if self._watched is not None:
+            (gradient, version), self._watched = self._watched, None
+            if self._fsdp_param.sharded_param.grad is not gradient or torch_internals.version(gradient) != version:
+                self.drop_local_gradient()
 
     def _gather(self, stock: Callable[[], None]) -> None:
         self.share_requires_grad()

@@ -49,6 +49,15 @@ class Shard(DTensor):
         """Gather the whole tensor on the card, also if it is offloaded to the host, which HCCL cannot reach."""
         return _whole(self) if grad_placements is None else super().full_tensor(grad_placements=grad_placements)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and self.dim() == 0 else super().__format__(spec)
+
+    def tolist(self) -> Any:
+        return self.item() if self.dim() == 0 else super().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return _local_if_number(self).numpy(force=force) if self.dim() == 0 else super().numpy(force=force)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in _internals.TO_NUMBER:

@@ -144,6 +144,12 @@ class ShardedModel(Wrapper):
         vars(self)["root"] = root  # not as a second child, so that parameters keep the names that DDP gives them
 
     @override
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """List the parts. Fabric's `zero_grad` comes this way, and needs the shards also after an error."""
+        self.root.recover()
+        return super().named_modules(*args, **kwargs)
+
+    @override
     def set_sync(self, syncs: bool) -> None:
         super().set_sync(syncs)
         self.root.set_requires_gradient_sync(syncs)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import patching, torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.modules import is_callable
 from lightning_hpu._core.parallel import shards
@@ -48,6 +48,7 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     for unit in root.units:
         unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
         unit.__deepcopy__ = _refuse_copy
+    _recover_before_use(root)
     _internals.wait_for_prefetch_on_own_stream(root)
     _internals.before_backward_of_each_unit(root, root.note_backward)
     for parameter in whole:
@@ -58,6 +59,19 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     root.reshard()
     shards.accept_whole_weights(module)
     return root
+
+
+def _recover_before_use(root: Any) -> None:
+    """Have the next pass, and the model's `zero_grad`, first end a backward pass that has failed."""
+
+    def zero_grad(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        root.recover()
+        stock(*args, **kwargs)
+
+    patching.replace(root.module, "zero_grad", zero_grad)
+    _internals.before_backward_hooks(root.units, root.enter_backward)
+    for unit in root.units:
+        unit.register_forward_pre_hook(root.recover, prepend=True)
 
 
 def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
@@ -71,6 +85,7 @@ def _gather_root_for(owners: list[nn.Module], root: Any) -> None:
 
     @torch.compiler.disable
     def gather(*_: Any) -> None:
+        root.recover()
         root.unshard()
         for link in own_links:
             link.share_requires_grad()
