@@ -35,6 +35,13 @@ def save(checkpoint: dict[str, Any], path: PathLike) -> None:
 
 
 def load(path: PathLike, map_location: Any, weights_only: bool | None) -> dict[str, Any]:
+    if os.path.isdir(os.path.expanduser(path)):
+        raise IsADirectoryError(
+            f"{path} is a folder, but this strategy loads a single file. Load a sharded checkpoint under the strategy"
+            ' that wrote it ("hpu_fsdp" or "hpu_deepspeed"), or make one file of it: for FSDP with `python -m'
+            f" lightning.pytorch.utilities.consolidate_checkpoint {path}`, and for DeepSpeed's weights with"
+            " `convert_zero_checkpoint_to_fp32_state_dict`."
+        )
     with fsspec.open(str(path), "rb", expand=False) if _is_url(path) else Path(path).expanduser().open("rb") as file:
         checkpoint: dict[str, Any] = torch.serialization.load(file, map_location, weights_only=weights_only)
     return checkpoint

@@ -1,7 +1,8 @@
 """Number formats under ZeRO."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,10 +53,21 @@ class HPUDeepSpeedPrecisionPlugin(GradientHooks, DeepSpeedPrecision):
     def forward_context(self) -> AbstractContextManager[Any]:
         return self._formats.forward_context()
 
+    @contextmanager
+    @override
+    def train_step_context(self) -> Iterator[None]:
+        """Under manual optimisation, a bare `loss.backward()` goes through the engine too."""
+        bare = BackwardThroughEngine(self._bare_backward, self._zero.gradients.model) if self.is_manual else None
+        with super().train_step_context(), bare or nullcontext():
+            yield
+
+    def _bare_backward(self, loss: Tensor, **options: Any) -> None:
+        self._zero.backward(loss, partial(self._zero.gradients.backward, **options), averages_at_once=True)
+
     @override
     def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         if is_overridden("backward", model):
-            with BackwardThroughEngine(self._zero.gradients):
+            with BackwardThroughEngine(self._zero.gradients.backward):
                 model.backward(tensor, *args, **kwargs)
         else:
             self._zero.gradients.backward(tensor, *args, **kwargs)

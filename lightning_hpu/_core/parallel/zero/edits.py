@@ -43,10 +43,9 @@ class Edits:
 
     def _refuse_unfrozen(self) -> None:
         for name, parameter in self._parameters.items():
-            if not parameter.requires_grad:
-                self._frozen.add(name)
-            elif name in self._frozen:
+            if parameter.requires_grad and name in self._frozen:
                 raise MisconfigurationException(
-                    f"`{name}` was frozen and now has `requires_grad`, but ZeRO partitions the trained parameters only"
-                    ' once. Unfreeze it between two `fit` calls, or use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`.'
+                    f"`{name}` was frozen when `fit` began and now has `requires_grad`, but ZeRO partitions the trained"
+                    " parameters only once. Freeze it no earlier than `on_train_start`, unfreeze it between two `fit`"
+                    ' calls, or use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`.'
                 )

@@ -1,13 +1,13 @@
 """Fills in `parameter.grad` for hooks, since ZeRO leaves it empty and keeps gradients in partitions of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from lightning_hpu._core import clipping
@@ -49,6 +49,11 @@ class WholeGradients(TorchFunctionMode):
             return gradient
         self._gathered[id(parameter)] = torch.zeros_like(gradient) if args[1] is None else args[1]
         return None
+
+    @property
+    def model(self) -> nn.Module:
+        model: nn.Module = self._engine.module
+        return model
 
     def backward(self, loss: Tensor, **options: Any) -> None:
         if others := sorted(set(options) - {"retain_graph"}):
@@ -130,7 +135,8 @@ class WholeGradients(TorchFunctionMode):
         from deepspeed.utils import safe_get_full_grad
 
         if id(parameter) not in self._gathered:
-            scaled = safe_get_full_grad(parameter)
+            with self._usage.unfrozen([parameter]):
+                scaled = safe_get_full_grad(parameter)
             if scaled is None:  # frozen since, or unused
                 scaled = parameter.new_zeros(_internals.whole_shape(parameter))
             self._gathered[id(parameter)] = scaled.float() / _internals.loss_scale(self._engine)
@@ -145,19 +151,37 @@ class WholeGradients(TorchFunctionMode):
             parameter, scaled = self._trained[key], gradient * _internals.loss_scale(self._engine)
             if is_zero_partitioned(parameter):  # DeepSpeed cuts it into equal parts, and does not pad it first
                 scaled = torch.nn.functional.pad(scaled.flatten(), (0, -scaled.numel() % dist.get_world_size()))
-            safe_set_full_grad(parameter, scaled)
+            with self._usage.unfrozen([parameter]):
+                safe_set_full_grad(parameter, scaled)
 
 
 class BackwardThroughEngine(TorchFunctionMode):
-    """Sends the `loss.backward()` of a module's own `backward` hook through the engine."""
+    """Hands the user's own `loss.backward()` to `backward`. With a `model`, only a pass that trains it goes there."""
 
-    def __init__(self, gradients: WholeGradients) -> None:
+    def __init__(self, backward: Callable[..., None], model: nn.Module | None = None) -> None:
         super().__init__()
-        self._gradients = gradients
+        self._backward, self._model = backward, model
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not Tensor.backward:
-            return func(*args, **(kwargs or {}))
-        options = {name: value for name, value in kwargs.items() if value is not None and value is not False}
-        self._gradients.backward(args[0], **options)
-        return None
+        if func is Tensor.backward or func is torch.autograd.backward:
+            losses = [args[0]] if func is Tensor.backward else args[0]
+            options = {name: value for name, value in kwargs.items() if value is not None and value is not False}
+            if self._model is None or (_internals.is_called_by_user() and _trains(self._model, losses, options)):
+                return self._backward(sum(losses[1:], losses[0]), **options)
+        return func(*args, **(kwargs or {}))
+
+
+def _trains(model: nn.Module, losses: Sequence[Tensor], options: dict[str, Any]) -> bool:
+    """Tell whether a backward pass would give one of the model's parameters a gradient."""
+    weights = set(map(id, model.parameters()))
+    if (inputs := options.get("inputs")) is not None:
+        return any(id(tensor) in weights for tensor in ([inputs] if isinstance(inputs, Tensor) else inputs))
+    nodes: list[Any] = [loss.grad_fn for loss in losses]
+    seen = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            if id(getattr(node, "variable", None)) in weights:
+                return True
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False

@@ -1,6 +1,6 @@
 """Finds out which parameters have a gradient on any rank. To ZeRO, a missing gradient is one of zeros."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,7 +35,8 @@ class Usage:
         def average(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
             if engine.is_gradient_accumulation_boundary() or engine.zero_optimization_partition_gradients():
                 self._agree(engine, owned)
-            stock(*args, **kwargs)
+            with self.unfrozen(self._trained.values()):
+                stock(*args, **kwargs)
             if engine.is_gradient_accumulation_boundary() and engine.zero_optimization() and dist.get_world_size() > 1:
                 for parameter in self._trained.values():
                     if id(parameter) not in owned and parameter.grad is not None:
@@ -48,6 +49,18 @@ class Usage:
 
     def has_gradient(self, parameter: Tensor) -> bool:
         return id(parameter) in self._used or id(parameter) in self._used_here
+
+    @contextmanager
+    def unfrozen(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+        """Meanwhile unfreeze those that got a gradient before they were frozen, since stage 3 would discard it."""
+        frozen = [p for p in parameters if not p.requires_grad and self.has_gradient(p)]
+        for parameter in frozen:
+            parameter.requires_grad_()
+        try:
+            yield
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
 
     def note(self, parameter: Tensor, gradient: Tensor | None) -> None:
         """Follow an assignment to `parameter.grad`."""
