@@ -5,13 +5,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from typing_extensions import override
 
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.distributed import collectives
+from lightning_hpu._core.parallel import replicas
 from lightning_hpu._core.parallel.base import Backward, Closure, Parallelism
+from lightning_hpu._core.parallel.refusals import LOCAL_PARAMETERS
 from lightning_hpu._core.parallel.shards import is_sharded
 from lightning_hpu._core.parallel.wrapper import Wrapper
 from lightning_hpu._core.parameters import of_optimizers
@@ -48,6 +51,12 @@ class SeveralRanks(Parallelism):
 
     @override
     def wrap(self, module: nn.Module) -> nn.Module:
+        local = replicas.local_parameters(module) if LOCAL_PARAMETERS in self.refused else set()
+        if dist.get_world_size() > 1 and any(p.requires_grad and id(p) in local for p in module.parameters()):
+            raise MisconfigurationException(
+                f"`_ddp_params_and_buffers_to_ignore` lists {LOCAL_PARAMETERS}. That does not work under {self.name}:"
+                f" {self.refused[LOCAL_PARAMETERS]}."
+            )
         wrapper = self._wrap(module)
         self._wrappers.append(weakref.ref(wrapper))
         self._in_models.update(map(id, module.parameters()))

@@ -1,15 +1,17 @@
 """What each kind of parallelism cannot do, with the reason and the remedy.
 
 A parallelism lists its `traits`, and refuses all that stands under them. An entry is named after a switch of
-`GaudiConfig`, a class of callbacks or of optimizers, or the bridge's mode.
+`GaudiConfig`, a class of callbacks or of optimizers, or is one of the two constants below.
 """
 
 from lightning_hpu._core.bridge import MODE
 
 LAZY_MODE = "lazy mode"
+LOCAL_PARAMETERS = "trained parameters that each rank keeps to itself"
 
 _WHOLE_WEIGHTS = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
 _NOT_ZERO = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
+_ALL_SHARED = 'it gives all ranks the same weights. Take them off that list, or use `strategy="hpu_fast_ddp"`'
 _OWN_OPTIMIZER = "it needs a PyTorch optimizer, and DeepSpeed has its own"
 
 REFUSALS: dict[str, dict[str, str]] = {
@@ -20,6 +22,7 @@ REFUSALS: dict[str, dict[str, str]] = {
         "ModelPruning": _WHOLE_WEIGHTS,
     },
     "FSDP": {
+        LOCAL_PARAMETERS: _ALL_SHARED,
         LAZY_MODE: (
             f"FSDP needs eager mode. Start with {MODE}=0 or `lightning-hpu run --eager`. Or use"
             ' `strategy="hpu_fast_ddp"`, or the Trainer\'s `"hpu_deepspeed_stage_3"`'
@@ -35,6 +38,7 @@ REFUSALS: dict[str, dict[str, str]] = {
         'it cannot step the shards of FSDP. Use another optimizer, such as AdamW, or `strategy="hpu_fast_ddp"`',
     ),
     "ZeRO": {
+        LOCAL_PARAMETERS: _ALL_SHARED,
         "use_fused_clip_norm": "DeepSpeed clips to `gradient_clip_val` itself",
         "BaseFinetuning": f"ZeRO partitions only what is not frozen at the start. {_NOT_ZERO}",
         "GradientAccumulationScheduler": f"DeepSpeed accumulates a fixed number of batches. {_NOT_ZERO}",

@@ -170,3 +170,12 @@ def test_deepspeed_names_a_misspelt_key_and_a_missing_optimizer():
     with pytest.raises(MisconfigurationException) as refusal:
         trainer(strategy="single_device")
     assert "nvme" not in str(refusal.value)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_a_ranks_own_parameters_are_refused():
+    for strategy in ("hpu_fsdp", "hpu_deepspeed_stage_1"):
+        model = Regression()
+        model._ddp_params_and_buffers_to_ignore = ["net.0.weight"]
+        with pytest.raises(MisconfigurationException, match=r"keeps to itself.*hpu_fast_ddp"):
+            trainer(strategy=strategy).fit(model, loader())
