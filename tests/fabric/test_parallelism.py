@@ -1,5 +1,6 @@
 """What the table of features does not reach: ranks that differ in what they do, and what a step costs."""
 
+import gc
 import itertools
 import weakref
 
@@ -238,3 +239,20 @@ def test_the_trainers_ddp_averages_a_bare_backward_pass_of_manual_optimisation(l
     models.trainer("cpu", devices=1, strategy="auto").fit(plain, models.loader(list(INPUTS)))
     models.trainer("hpu", devices=2, strategy="hpu_ddp").fit(model, models.loader(list(INPUTS)))
     assert_same_weights(model, plain)
+
+
+@pytest.mark.hpu(ranks=2)
+@pytest.mark.parametrize("strategy", ["hpu_fast_ddp", "hpu_ddp", "hpu_fsdp"])
+def test_the_ranks_may_let_go_of_earlier_models_at_different_times(strategy):
+    run, kept = fabric(strategy), []
+    for fold, inputs in enumerate(INPUTS):
+        net, scale = network().append(nn.BatchNorm1d(4)), nn.Parameter(torch.ones(4, device=run.device))
+        net, optimizer = run.setup(net, torch.optim.SGD([*net.parameters(), scale], 0.1))
+        run.backward(loss(net, scale * inputs[run.global_rank].to(run.device)))
+        optimizer.step()
+        first, second = run.all_gather(scale.detach()).cpu()
+        assert torch.equal(first, second) and not torch.equal(first, torch.ones(4))
+        if run.is_global_zero:
+            kept.append(optimizer if fold % 2 else net)
+        del net, optimizer, scale
+        gc.collect()

@@ -43,8 +43,6 @@ class DDP(SeveralRanks):
 
     @override
     def _wrap(self, module: nn.Module) -> nn.Module:
-        # A model that is set up again, as after a change of its type, is the new wrapper's.
-        self._wrappers = [weakref.ref(wrapper) for wrapper in self.wrappers if wrapper.module is not module]
         return FollowingDDP(module, self.options, lambda: self.optimizers)
 
     @override

@@ -25,19 +25,30 @@ class SeveralRanks(Parallelism):
     """Knows the models that it has wrapped, and has the ranks agree on the loss of a line search.
 
     It also averages the strays: parameters that an optimizer holds and no model has, such as those of a loss.
+
+    Under Fabric, a model or an optimizer that the script has dropped stays known until Python collects it, which each
+    rank does at another time. So no collective may depend on whether one is still known.
     """
 
     averages_strays = True  # False where the kind itself averages all that the optimizers hold
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__(runtime)
-        self._wrappers: list[weakref.ref[Any]] = []
-        self._in_models: set[int] = set()  # the ids of the wrapped parameters
-        self._strays: set[int] = set()  # the ids of those that have been met, and so shared
+        self._forget_models()
+
+    def _forget_models(self) -> None:
+        self._wrappers: list[weakref.ref[Any]] = []  # one for each model that was ever set up
+        self._places: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # in that list
+        self._in_models: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by their ids
+        self._strays: dict[Tensor, bool] = {}  # and whether each has taken the values of rank 0
         self._are_strays_averaged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_wrappers": []}
+        return {**super().__getstate__(), **dict.fromkeys(("_wrappers", "_places", "_in_models", "_strays"))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_models()
 
     @property
     @override
@@ -57,10 +68,17 @@ class SeveralRanks(Parallelism):
                 f"`_ddp_params_and_buffers_to_ignore` lists {LOCAL_PARAMETERS}. That does not work under {self.name}:"
                 f" {self.refused[LOCAL_PARAMETERS]}."
             )
+        place = self._places.setdefault(module, len(self._wrappers))
+        for earlier in self.wrappers:
+            if earlier.module is module:  # it is set up again, as after a change of its type
+                self._retire(earlier)
         wrapper = self._wrap(module)
-        self._wrappers.append(weakref.ref(wrapper))
-        self._in_models.update(map(id, module.parameters()))
+        self._wrappers[place : place + 1] = [weakref.ref(wrapper)]
+        self._in_models.update({id(parameter): parameter for parameter in module.parameters()})
         return wrapper
+
+    def _retire(self, wrapper: Any) -> None:
+        """Stop a wrapper from averaging, since another takes its place."""
 
     def _wrap(self, module: nn.Module) -> nn.Module:
         raise NotImplementedError
@@ -84,10 +102,13 @@ class SeveralRanks(Parallelism):
             return
         self._are_strays_averaged = True
         for parameter in of_optimizers(self.optimizers):
-            if id(parameter) in self._in_models or parameter.grad is None or is_sharded(parameter):
+            if id(parameter) not in self._in_models and not is_sharded(parameter):
+                self._strays.setdefault(parameter, False)
+        for parameter, is_shared in self._strays.items():
+            if id(parameter) in self._in_models or parameter.grad is None:
                 continue
-            if id(parameter) not in self._strays:
-                self._strays.add(id(parameter))
+            if not is_shared:
+                self._strays[parameter] = True
                 dist.broadcast(values := parameter.data.to(CARD), 0)
                 parameter.data.copy_(values)
             collectives.all_reduce(parameter.grad.detach(), CARD, None, "mean")
@@ -112,7 +133,7 @@ class SeveralRanks(Parallelism):
 
     @override
     def release(self) -> None:
-        self._wrappers, self._in_models, self._strays = [], set(), set()
+        self._forget_models()
         super().release()
 
 
@@ -120,7 +141,7 @@ class SharingBuffers(SeveralRanks):
     """Makes buffers follow rank 0, for every kind but DDP, which does so itself.
 
     DDP shares them in the next forward pass, and so hangs when one rank evaluates alone. Here they are shared after
-    the optimizer's step, or after the backward pass if no optimizer has been set up.
+    the optimizer's step, or after the backward pass if the model's optimizer has not been set up.
     """
 
     def __init__(self, runtime: Runtime) -> None:
@@ -134,6 +155,10 @@ class SharingBuffers(SeveralRanks):
         return wrapper
 
     @override
+    def _retire(self, wrapper: Any) -> None:
+        wrapper.on_backward = None
+
+    @override
     def _wrap(self, module: nn.Module) -> Wrapper:
         return Wrapper(module)
 
@@ -141,30 +166,33 @@ class SharingBuffers(SeveralRanks):
     def backward(self, loss: Tensor, run: Backward, *, averages_at_once: bool) -> None:
         wrappers = self.wrappers
         for wrapper in wrappers:
-            wrapper.is_in_known_backward = True
+            wrapper.is_in_known_backward, wrapper.was_reached = True, len(self._wrappers) == 1
         try:
             super().backward(loss, run, averages_at_once=averages_at_once)
         finally:
             for wrapper in wrappers:
                 wrapper.is_in_known_backward = False
         for wrapper in wrappers:
-            self._share_if_no_step_will(wrapper)
+            if wrapper.was_reached:
+                self._share_if_no_step_will(wrapper)
 
     def _after_bare_backward(self, wrapper: Any) -> None:
         self._after_any_backward()
         self._share_if_no_step_will(wrapper)
 
     def _share_if_no_step_will(self, wrapper: Wrapper) -> None:
-        if wrapper.syncs and not self.optimizers:
+        wrapper.has_optimizer = wrapper.has_optimizer or self._is_stepped(wrapper, *self.optimizers)
+        if wrapper.syncs and not wrapper.has_optimizer:
             wrapper.share_buffers()
 
     @override
     def _after_step(self, optimizer: Optimizer) -> None:
         super()._after_step(optimizer)
-        wrappers = self.wrappers
-        for wrapper in wrappers:
-            if len(wrappers) == 1 or wrapper.is_trained_by(optimizer) or not wrapper.is_trained_by(*self.optimizers):
-                self._stepped.add(id(wrapper))
+        self._stepped.update(id(wrapper) for wrapper in self.wrappers if self._is_stepped(wrapper, optimizer))
+
+    def _is_stepped(self, wrapper: Wrapper, *optimizers: Optimizer) -> bool:
+        """Say whether a step of these optimizers shares the model's buffers. ZeRO's holds none of its parameters."""
+        return bool(optimizers) and (len(self._wrappers) == 1 or wrapper.is_trained_by(*optimizers))
 
     @override
     def between_steps(self) -> None:

@@ -27,15 +27,15 @@ class Wrapper(nn.Module):
         super().__init__()
         self.module = module
         self.syncs = True  # whether a backward pass averages the gradients
-        self.is_in_known_backward = False
-        self.on_backward: Callable[[Any], None] = _ignore
+        self.is_in_known_backward = self.was_reached = self.has_optimizer = False
+        self.on_backward: Callable[[Any], None] | None = None
         self._shares_buffers = shares_buffers and replicas.has_buffers(module)
         self._ids = set(map(id, module.parameters()))
         self._noticed_pass: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is not the parallelism's."""
-        return {**super().__getstate__(), "on_backward": _ignore}
+        """Leave out the link to the parallelism, which does not know a copy."""
+        return {**super().__getstate__(), "on_backward": None}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         output = self.run(*args, **kwargs)
@@ -78,22 +78,19 @@ class Wrapper(nn.Module):
         apply_to_collection(output, Tensor, watch, allow_frozen=True)
 
     def _notice_backward(self, _: Tensor) -> None:
+        self.was_reached = True
         if not self.is_in_known_backward and self._noticed_pass != torch_internals.current_backward_pass():
             self._noticed_pass = torch_internals.current_backward_pass()
             torch_internals.after_this_backward_pass(partial(self._end_backward, self._gradient_versions()))
 
     def _end_backward(self, versions_before: list[tuple[int, int]]) -> None:
-        if self._gradient_versions() != versions_before:  # `torch.autograd.grad` changes none
+        if self.on_backward and self._gradient_versions() != versions_before:  # `torch.autograd.grad` changes none
             self.on_backward(self)
 
     def _gradient_versions(self) -> list[tuple[int, int]]:
         with torch_internals.without_subclass_functions():
             gradients = (parameter.grad for parameter in self.module.parameters())
             return [(id(gradient), torch_internals.version(gradient)) for gradient in gradients if gradient is not None]
-
-
-def _ignore(_: Wrapper) -> None:
-    pass
 
 
 def unwrap(module: nn.Module) -> nn.Module:

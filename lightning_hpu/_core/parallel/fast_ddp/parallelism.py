@@ -41,6 +41,11 @@ class FastDDP(SharingBuffers):
         averager = GradientAverager.for_model(module, self.wire_dtype, overlap=self.overlap, lazy=is_lazy)
         return (_ByModel if self._by_model else _ByOptimizer)(module, averager, self.broadcast_buffers)
 
+    @override
+    def _retire(self, wrapper: Any) -> None:
+        super()._retire(wrapper)
+        wrapper.averager.release()
+
     @property
     def _has_one_model(self) -> bool:
         """Of several, as in a GAN, only some will step. So each is averaged when its gradients are first used."""
