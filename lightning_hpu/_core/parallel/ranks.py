@@ -183,7 +183,7 @@ class SharingBuffers(SeveralRanks):
     def _share_if_no_step_will(self, wrapper: Wrapper) -> None:
         wrapper.has_optimizer = wrapper.has_optimizer or self._is_stepped(wrapper, *self.optimizers)
         if wrapper.syncs and not wrapper.has_optimizer:
-            wrapper.share_buffers()
+            wrapper.share_known_buffers()
 
     @override
     def _after_step(self, optimizer: Optimizer) -> None:
@@ -199,4 +199,4 @@ class SharingBuffers(SeveralRanks):
         stepped, self._stepped = self._stepped, set()
         for wrapper in self.wrappers:
             if id(wrapper) in stepped:
-                wrapper.share_buffers()
+                wrapper.share_known_buffers()

@@ -26,13 +26,27 @@ def broadcast(model: nn.Module, *, parameters: bool = False) -> None:
         require_initialized(model)
     tensors = [*(model.named_parameters() if parameters else ()), *model.named_buffers()]
     local = _ignored(model, tensors)
+    _broadcast(tensor for _, tensor in tensors if id(tensor) not in local)
+
+
+class Buffers:
+    """The places of a model's shared buffers. Finding them anew in each step would cost the host more than sharing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        ignored = torch_internals.names_ignored_by_ddp(model)
+        self._places = [
+            (module, name)
+            for path, module in model.named_modules()
+            for name in torch_internals.own_buffers(module)
+            if f"{path}.{name}".lstrip(".") not in ignored
+        ]
+
+    def broadcast(self) -> None:
+        """Give every rank those of rank 0."""
+        _broadcast(torch_internals.own_buffers(module).get(name) for module, name in self._places)
+
+
+def _broadcast(tensors: Iterable[Tensor | None]) -> None:
     # Unlike `detach()`, `data` leaves the version alone, so a graph that saved a buffer can still run backward.
-    if shared := [tensor.data for _, tensor in tensors if id(tensor) not in local]:
+    if shared := [tensor.data for tensor in tensors if tensor is not None]:
         torch_internals.broadcast_from_rank_zero(shared, _BUCKET_BYTES)
-
-
-def has_buffers(model: nn.Module) -> bool:
-    """Say whether the model has a buffer to share, or a place for one that is still None."""
-    modules = model.named_modules()
-    names = {f"{path}.{name}".lstrip(".") for path, module in modules for name in torch_internals.own_buffers(module)}
-    return bool(names - torch_internals.names_ignored_by_ddp(model))

@@ -29,7 +29,7 @@ class Wrapper(nn.Module):
         self.syncs = True  # whether a backward pass averages the gradients
         self.is_in_known_backward = self.was_reached = self.has_optimizer = False
         self.on_backward: Callable[[Any], None] | None = None
-        self._shares_buffers = shares_buffers and replicas.has_buffers(module)
+        self._shared = replicas.Buffers(module) if shares_buffers else None
         self._ids = set(map(id, module.parameters()))
         self._noticed_pass: int | None = None
 
@@ -65,8 +65,13 @@ class Wrapper(nn.Module):
 
     def share_buffers(self) -> None:
         """Give every rank the buffers of rank 0."""
-        if self._shares_buffers:
+        if self._shared is not None:
             replicas.broadcast(self.module)
+
+    def share_known_buffers(self) -> None:
+        """Do so quickly, as each step does, for the buffers that the model had when it was set up."""
+        if self._shared is not None:
+            self._shared.broadcast()
 
     @torch.compiler.disable
     def _watch(self, output: Any) -> None:
