@@ -5,10 +5,10 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import MutableMapping
+from collections.abc import Container, MutableMapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
@@ -19,7 +19,19 @@ from lightning_hpu._core import bridge
 # `lightning-hpu run --gaudi-config` hands its file, as JSON, to the strategies that were given no config.
 VARIABLE = "LIGHTNING_HPU_GAUDI_CONFIG"
 
+AUTO: Final = "auto"
+
 _FILE_NAME = "gaudi_config.json"
+# What "auto" stands for, in eager mode and in lazy mode. Where it stays "auto", the model or the call decides.
+_AUTOMATIC: dict[str, tuple[bool | str, bool | str]] = {
+    # Graphs for training hold the activations of every shape, and cannot be differentiated twice.
+    "use_hpu_graphs": (False, "inference"),
+    "torch_compile": (True, False),
+    "pipelining_fwd_bwd": (False, True),
+    "use_fused_clip_norm": (False, AUTO),  # eager mode compiles its clipping
+    "use_fused_rms_norm": (AUTO, AUTO),
+    "use_fused_experts": (AUTO, AUTO),
+}
 _LISTS = {"autocast_bf16_ops": bridge.BF16_OPS, "autocast_fp32_ops": bridge.FP32_OPS}
 _OLD_KEYS = {
     "use_habana_mixed_precision": "use_torch_autocast",
@@ -32,7 +44,9 @@ _KEYS_WITHOUT_EFFECT = {"disable_autocast", "hmp_is_verbose", "transformers_vers
 
 @dataclass(kw_only=True)
 class GaudiConfig:
-    """The switches of an HPU strategy: `HPUFastDDPStrategy(gaudi_config=GaudiConfig(use_fused_adam=True))`.
+    """The switches of an HPU strategy: `HPUFastDDPStrategy(gaudi_config=GaudiConfig.recommended())`.
+
+    A switch that is `True` is refused where it cannot work. One that is `"auto"` is on only where it suits.
 
     Args:
         use_hpu_graphs: Replay the model's modules from HPU graphs: in both `"training"` and `"inference"`, or in
@@ -44,7 +58,9 @@ class GaudiConfig:
         use_fused_adam: Step `torch.optim.AdamW` with the card's fused kernel.
         use_fused_clip_norm: Clip the gradient norm with the card's fused kernel.
         use_fused_attention: Run `scaled_dot_product_attention` with the card's fused kernel, where that is right.
+        recompute_attention: Have that kernel work out the scores again in the backward pass, in place of keeping them.
         use_fused_rms_norm: Run the model's RMSNorm layers with the card's fused kernel.
+        use_fused_experts: Run the experts of a Transformers mixture of experts with the card's fused kernel.
         autocast_policy: `"safe"` rounds float32 down only for matrix products, convolutions and attention. `"vendor"`
             is the bridge's own list, which adds norms, `softmax`, `mul` and `mean`. `autocast_bf16_ops` overrides both.
         autocast_bf16_ops: The operators that autocast runs in 16 bits, in place of the bridge's list.
@@ -53,15 +69,17 @@ class GaudiConfig:
             this makes a float32 run warn.
     """
 
-    use_hpu_graphs: bool | Literal["training", "inference"] = False
+    use_hpu_graphs: bool | Literal["training", "inference", "auto"] = False
     max_hpu_graphs: int = 32
-    torch_compile: bool = False
-    pipelining_fwd_bwd: bool = False
+    torch_compile: bool | Literal["auto"] = False
+    pipelining_fwd_bwd: bool | Literal["auto"] = False
     non_blocking_data_copy: bool = False
     use_fused_adam: bool = False
-    use_fused_clip_norm: bool = False
+    use_fused_clip_norm: bool | Literal["auto"] = False
     use_fused_attention: bool = True
-    use_fused_rms_norm: bool = False
+    recompute_attention: bool = True
+    use_fused_rms_norm: bool | Literal["auto"] = False
+    use_fused_experts: bool | Literal["auto"] = False
     autocast_policy: Literal["safe", "vendor"] = "safe"
     autocast_bf16_ops: list[str] | None = None
     autocast_fp32_ops: list[str] | None = None
@@ -74,6 +92,15 @@ class GaudiConfig:
         for name in _LISTS:
             if (ops := getattr(self, name)) is not None:
                 setattr(self, name, _operator_names(name, ops))
+
+    @classmethod
+    def recommended(cls, **overrides: Any) -> "GaudiConfig":
+        """Turn on every switch that suits the mode, the strategy and the model, and changes at most the rounding.
+
+        These are set to `"auto"`, and the strategy decides on each. `overrides` sets any field as usual.
+        """
+        switches: dict[str, Any] = dict.fromkeys(_AUTOMATIC, AUTO)
+        return cls(**switches | overrides)
 
     @classmethod
     def from_pretrained(cls, name_or_path: str | os.PathLike[str]) -> "GaudiConfig":
@@ -93,6 +120,16 @@ def resolve(config: GaudiConfig | str | os.PathLike[str] | None) -> GaudiConfig:
     if isinstance(config, str | os.PathLike):
         return GaudiConfig.from_pretrained(config)
     raise TypeError(f"`gaudi_config` is a GaudiConfig, a path or a repository name, but got {config!r}.")
+
+
+def decide(name: str, refused: Container[str]) -> bool | str:
+    """Return what "auto" means for this switch in the bridge's mode, under a strategy that refuses these."""
+    return name not in refused and _AUTOMATIC[name][bridge.is_lazy()]
+
+
+def changes(config: GaudiConfig) -> dict[str, Any]:
+    """Return the fields that differ from their defaults. As JSON, they are a file that `from_pretrained` reads."""
+    return {name: value for name, value in vars(config).items() if value != getattr(GaudiConfig, name)}
 
 
 def export_autocast_lists(config: GaudiConfig, environment: MutableMapping[str, str], *, too_late: bool) -> None:
@@ -144,9 +181,13 @@ def _expected_instead(name: str, value: Any) -> str | None:
         return None if value in ("safe", "vendor") else '"safe" or "vendor"'
     if name == "max_hpu_graphs":
         return None if type(value) is int and value > 0 else "a positive whole number"
-    if name == "use_hpu_graphs" and not isinstance(value, bool):
-        return None if value in ("training", "inference") else 'true, false, "training" or "inference"'
-    return None if isinstance(value, bool) else "true or false"
+    if isinstance(value, bool):
+        return None
+    if name == "use_hpu_graphs":
+        return None if value in ("training", "inference", AUTO) else 'true, false, "training", "inference" or "auto"'
+    if name in _AUTOMATIC:
+        return None if value == AUTO else 'true, false or "auto"'
+    return "true or false"
 
 
 def _operator_names(setting: str, ops: list[str]) -> list[str]:

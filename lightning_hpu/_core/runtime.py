@@ -1,5 +1,6 @@
 """Applies a `GaudiConfig`, and marks the boundaries of steps."""
 
+import copy
 import os
 from abc import ABC
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +29,7 @@ from lightning_hpu._core import (
 )
 from lightning_hpu._core.batches import BatchGuard
 from lightning_hpu._core.compilation import CompiledRegions
-from lightning_hpu._core.config import GaudiConfig
+from lightning_hpu._core.config import AUTO, GaudiConfig
 from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.layers import fp8, linear, rms_norm
@@ -70,20 +71,22 @@ class Runtime:
         self._is_keep_wide_checked = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"config": self.config, "modules": self.modules}
+        return {"config": self.config, "_decided": self._decided, "modules": self.modules}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_decided": {}} | state)
         self._reset()
 
     # Before a run
 
     def configure(self, gaudi_config: GaudiConfig | str | None) -> None:
         self.config = config.resolve(gaudi_config)
+        self._decided: dict[str, bool | str] = {}  # what each switch that was given as "auto" has become
         config.export_autocast_lists(self.config, os.environ, too_late=bridge.is_loaded())
 
     def check(self, parallelism: str, refused: Mapping[str, str]) -> None:
-        """Refuse the switches that are on although `refused` has a reason against them, or the bridge has."""
+        """Decide on the switches that are "auto", and refuse others that `refused` or the bridge rules out."""
+        self._decide(refused)
         conflicts = [name for name in refused if getattr(self.config, name)]
         if conflicts:
             reasons = " ".join(f"`{name}`: {refused[name]}." for name in conflicts)
@@ -92,6 +95,14 @@ class Runtime:
                 f" Turn {' and '.join(f'`{name}`' for name in conflicts)} off."
             )
         config.check_against_bridge(self.config)
+
+    def _decide(self, refused: Mapping[str, str]) -> None:
+        # A strategy learns of some refusals late, so each decision is made again, unless the user has changed it.
+        names = [name for name, value in vars(self.config).items() if value in (AUTO, self._decided.get(name, AUTO))]
+        self._decided = {name: config.decide(name, refused) for name in names}
+        if any(getattr(self.config, name) != value for name, value in self._decided.items()):
+            self.config = copy.copy(self.config)  # the user's own may serve another strategy too
+            vars(self.config).update(self._decided)
 
     def use_precision(self, precision: str, keep_wide: Sequence[str]) -> None:
         self.precision, self._keep_wide = precision, keep_wide
@@ -109,7 +120,7 @@ class Runtime:
             optim.require_adamw(optimizers)
 
     def check_clipping(self, *, by_l2_norm: bool) -> None:
-        if self.config.use_fused_clip_norm and not by_l2_norm:
+        if self.config.use_fused_clip_norm is True and not by_l2_norm:
             raise MisconfigurationException(
                 "`use_fused_clip_norm` clips by the L2 norm. Turn it off to clip by value or by another norm."
             )
@@ -250,9 +261,9 @@ class Runtime:
     ) -> Tensor:
         """Return the norm before clipping."""
         self.check_clipping(by_l2_norm=norm_type == 2)
-        if self.config.use_fused_clip_norm:
+        weights, fused = list(weights), self.config.use_fused_clip_norm
+        if fused is True or (fused == AUTO and norm_type == 2 and _have_like_gradients(weights)):
             return self._clipper.clip(weights, max_norm)
-        weights = list(weights)
         if norm_type > 0 and compiled_clipping.suits(optimizer, weights):
             norm: Tensor = self._compiled_clipping.by_norm(weights, max_norm, norm_type)
             return norm
@@ -268,6 +279,12 @@ class Runtime:
             clipping.clip_by_value(weights, limit)
         else:
             nn.utils.clip_grad_value_(weights, limit)
+
+
+def _have_like_gradients(weights: Iterable[Tensor]) -> bool:
+    """Tell whether the gradients are dense, on the card and of one type, as the vendor's clipping needs them."""
+    kinds = {(grad.dtype, grad.layout, grad.device.type) for weight in weights if (grad := weight.grad) is not None}
+    return kinds in ({(dtype, torch.strided, "hpu")} for dtype in (torch.float32, torch.bfloat16))
 
 
 class _Movable(ABC):  # noqa: B024
