@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torchmetrics import Metric
 from torchmetrics.utilities.data import dim_zero_sum
 
@@ -14,6 +14,23 @@ def forget_hub_kernels(model: Any) -> None:
     The public `use_kernels = False` looks for them once more, and so fails for a model that is on the card.
     """
     del model._use_kernels
+
+
+def use_experts(config: Any, name: str) -> None:
+    """Choose the implementation of experts for this config alone. The public setter also changes those within it."""
+    config._experts_implementation_internal = name
+    assert config._experts_implementation == name
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """Apply the activation that lies between the two projections of Transformers' experts."""
+    activated: Tensor = experts._apply_gate(gate_and_up)
+    return activated
+
+
+def normalise_experts(experts: Any, outputs: Tensor, expert_of_each_row: Tensor) -> Tensor:
+    normalised: Tensor = experts._apply_post_expert_norm(outputs, expert_of_each_row)
+    return normalised
 
 
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:

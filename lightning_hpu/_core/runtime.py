@@ -32,7 +32,7 @@ from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.config import AUTO, GaudiConfig
 from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
-from lightning_hpu._core.layers import fp8, linear, rms_norm
+from lightning_hpu._core.layers import experts, fp8, linear, rms_norm
 from lightning_hpu._core.update import clipping as compiled_clipping
 from lightning_hpu._core.update import step as compiled_step
 
@@ -196,8 +196,11 @@ class Runtime:
     def convert_layers(self, model: nn.Module) -> None:
         if self.precision == "fp8":
             self._attached.enter_context(fp8.converted(model, self._keep_wide))
-        if self.config.use_fused_rms_norm:
-            self._attached.enter_context(rms_norm.converted(model))
+        if fused := self.config.use_fused_rms_norm:
+            self._attached.enter_context(rms_norm.converted(model, required=fused is True))
+        if fused := self.config.use_fused_experts:
+            is_compiled = bool(self.config.torch_compile)
+            self._attached.enter_context(experts.converted(model, required=fused is True, is_compiled=is_compiled))
 
     def fuse(self, optimizer: Optimizer) -> None:
         if self.config.use_fused_adam:

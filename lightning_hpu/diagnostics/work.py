@@ -93,6 +93,10 @@ def _flops(operator: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) 
         query, key, value = arguments[is_backward : is_backward + 3]
         widths = query.shape[-1] * (3 if is_backward else 1) + value.shape[-1] * (2 if is_backward else 1)
         return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * widths
+    if name.startswith("mixture_of_experts"):  # the backward pass runs the chosen experts again
+        is_backward = name.endswith("bwd")
+        _, table, _, gate_up, down = arguments[is_backward : is_backward + 5]
+        return 2 * table.numel() * (gate_up[0].numel() + down[0].numel()) * (3 if is_backward else 1)
     if (formula := flop_registry.get(operator.overloadpacket)) is None:
         return 0
     positional = [not argument.kwarg_only for argument in torch_internals.schema_of(operator).arguments]
@@ -106,6 +110,11 @@ def _bytes(name: str, arguments: tuple[Any, ...], results: tuple[Any, ...]) -> f
     if name in _PARTIAL_WRITES:
         return 2 * _size(arguments[1:])
     written = _size(results or arguments[:1])
+    if name.startswith("mixture_of_experts"):
+        *given, table, shares, gate_up, down = arguments[: 5 + name.endswith("bwd")]
+        # The share of the experts that some token has chosen, if the router has no favourites.
+        in_use = 1 - (1 - table.shape[1] / len(down)) ** len(table)
+        return _size([*given, table, shares]) + in_use * _size([gate_up, down]) + written
     return _size(arguments[1:] if name in _OVERWRITES else arguments) + written
 
 

@@ -18,8 +18,11 @@ _ADAMW = (
 _operators = torch.library.Library("hpu", "FRAGMENT")
 
 
-def define(schema: str, kernel: Callable[..., Any]) -> None:
-    """The core lends a CPU kernel to the card as one launch, whose temporaries take no memory there."""
+def define(schema: str, kernel: Callable[..., Any], on_shapes: Callable[..., Any] | None = None) -> None:
+    """Lend a CPU kernel to the card as one launch, whose temporaries take no memory there.
+
+    A kernel that reads values needs `on_shapes`, which gives empty results.
+    """
 
     @torch._disable_dynamo  # a card's kernel is not Python, so nothing traces into it
     def for_the_card(*args: Any, **kwargs: Any) -> Any:
@@ -30,7 +33,7 @@ def define(schema: str, kernel: Callable[..., Any]) -> None:
     name = schema.partition("(")[0]  # with the overload
     _operators.define(schema)
     _operators.impl(name, for_the_card, "CPU")
-    _operators.impl(name, kernel, "Meta")
+    _operators.impl(name, on_shapes or kernel, "Meta")
 
 
 def register(lazy: bool) -> None:

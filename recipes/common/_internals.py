@@ -40,9 +40,11 @@ def config_keys(diffusers_class: Any) -> set[str]:
     return set(diffusers_class._get_init_keys(diffusers_class))
 
 
-def apply_gate(experts: Any, gate_and_up: Any) -> Any:
-    """The activation between the two projections of Transformers' experts."""
-    return experts._apply_gate(gate_and_up)
+def use_experts(config: Any, name: str) -> str:
+    """Choose the implementation of experts, and return the earlier one. The public method of 5.0 refuses ours."""
+    earlier: str = config._experts_implementation
+    config._experts_implementation = name
+    return earlier
 
 
 def attention_of(config: Any) -> str:

@@ -1,15 +1,20 @@
 """What the recipe must know of a model's kind."""
 
 import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import transformers
 from packaging.version import Version
 from torch import Tensor
 
-from ..common._internals import is_stateful
+from ..common._internals import is_stateful, use_experts
 from ..common.errors import RecipeError
 from ..common.tensors import additive_mask
+
+# The plugin's implementation of experts, whose shapes do not depend on the routing.
+STATIC_EXPERTS = "lightning_hpu"
 
 _ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _NOT_EXACT = {
@@ -49,6 +54,20 @@ def require_supported(model: Any) -> None:
             f"{config.model_type} models are not supported: their results would not be exact in fixed shapes. This"
             " recipe takes BLOOM, and most models of attention layers that accept `position_ids`, such as Llama."
         )
+
+
+def configs_of_experts(model: Any) -> list[Any]:
+    """List the configs that choose how the model's experts run. Those that hold FP8 take no implementation of ours."""
+    layers = [part for part in model.modules() if "is_transposed" in vars(part) and part.down_proj.element_size() > 1]
+    return list({id(layer.config): layer.config for layer in layers}.values())
+
+
+@contextmanager
+def static_experts(configs: Iterable[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for config in configs:
+            stack.callback(use_experts, config, use_experts(config, STATIC_EXPERTS))
+        yield
 
 
 def context_length(config: Any) -> int | None:

@@ -25,7 +25,14 @@ from ..common.generation import (
     steps_between_checks,
 )
 from . import attention
-from .architecture import attention_mask, context_length, require_supported, takes_positions
+from .architecture import (
+    attention_mask,
+    configs_of_experts,
+    context_length,
+    require_supported,
+    static_experts,
+    takes_positions,
+)
 
 # One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
 _SHORT_PROMPT, _READ_TOGETHER = 256, 4
@@ -86,6 +93,7 @@ class Generator:
         self._batch_size, self._seed, self._stop = batch_size, seed, stop
         self._cache_argument, self._takes_positions = cache_argument(model), takes_positions(model)
         self._shares_keys = self._takes_positions and attention.shares_keys(model)
+        self._experts = configs_of_experts(model)
         self._search = make_search(self.settings, batch_size, self._size, self._device, speed_up)
         self._cache = KeyValueCache(batch_size, self.settings.num_beams, self._size)
         self._buckets = _buckets(bucket_size, self._size)
@@ -113,7 +121,10 @@ class Generator:
         waiting = deque(map(self._checked, requests))
         while waiting or self._ready or (drain and self._running):
             if self._running:
-                with attention.grouped(self._model) if self._shares_keys else nullcontext():
+                with (
+                    attention.grouped(self._model) if self._shares_keys else nullcontext(),
+                    static_experts(self._experts),
+                ):
                     self._decode[self._buckets.fit(max(one.most_tokens for one in self._running.values()))]()
             while (waiting or self._ready) and len(self._running) < self._batch_size:
                 if not self._ready:

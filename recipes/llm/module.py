@@ -14,11 +14,12 @@ from typing_extensions import override
 from lightning_hpu.data import StaticBatch
 from lightning_hpu.utilities import gather_state_dict, quantize_to_fp8
 
+from ..common._internals import use_experts
 from ..common.data.cache import Sample
 from ..common.errors import RecipeError
 from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
-from . import architecture, experts, latency, lora
+from . import architecture, latency, lora
 from . import tensor_parallel as parallel
 from .decoding import Generator, Request
 from .loss import causal_losses
@@ -154,7 +155,8 @@ class LLMModule(RecipeModule):
         if self.adapter_config and merges:
             model = lora.merged(model, str(self.model_name_or_path))
         if self._trainer and self._trainer.strategy.root_device.type == "hpu":
-            experts.use_fixed_shapes(model)
+            for config in architecture.configs_of_experts(model):
+                use_experts(config, architecture.STATIC_EXPERTS)
         return model
 
     @property

@@ -32,6 +32,22 @@ def test_each_kind_gives_its_own_results_types_and_gradients(lazy):
 
 
 @pytest.mark.hpu
+def test_second_derivatives_and_transforms_take_the_plain_formula(lazy, recwarn):
+    def penalty(net, x):
+        (gradient,) = torch.autograd.grad(net(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), [x, *net.parameters()])
+
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(8, 8), LlamaRMSNorm(8), nn.ReLU(inplace=True)), torch.randn(2, 3, 8)
+    with rms_norm.converted(on_card := copy.deepcopy(net).to("hpu")):
+        actual = penalty(on_card, x.to("hpu")), torch.func.grad(lambda x: on_card(x).sum())(x.to("hpu"))
+    expected = penalty(net, x), torch.func.grad(lambda x: net(x).sum())(x)
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4, check_device=False)
+    with rms_norm.converted(nn.Linear(2, 2), required=False):
+        assert not recwarn.list
+
+
+@pytest.mark.hpu
 def test_a_layer_that_computes_something_else_is_left_and_named():
     class CappedRMSNorm(LlamaRMSNorm):
         def forward(self, x):

@@ -14,6 +14,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core.layers.second_derivative import twice_differentiable
 from lightning_hpu._core.parallel.zero._internals import whole_shape
 from lightning_hpu._core.patching import with_forward
 
@@ -31,7 +32,8 @@ class _Formula(NamedTuple):
 
 
 @contextmanager
-def converted(model: nn.Module) -> Iterator[None]:
+def converted(model: nn.Module, *, required: bool = True) -> Iterator[None]:
+    """Meanwhile the model's RMSNorm layers call the kernel. Unless it is `required`, none are missed."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     left: Counter[str] = Counter()
     for layer in model.modules():
@@ -40,8 +42,13 @@ def converted(model: nn.Module) -> Iterator[None]:
         elif "rms" in type(layer).__name__.lower() and not any(layer.children()):
             left[type(layer).__name__] += 1
     others = ", ".join(f"{count} {kind}" for kind, count in left.items())
-    say = rank_zero_info if forwards and not left else rank_zero_warn
-    say(f"Fused RMSNorm: converted {len(forwards)} layers." + f" These compute something else: {others}." * bool(left))
+    message = f"Fused RMSNorm: converted {len(forwards)} layers." + f" These compute something else: {others}." * bool(
+        left
+    )
+    if required and (left or not forwards):
+        rank_zero_warn(message)
+    elif forwards:
+        rank_zero_info(message)
     with with_forward(forwards):
         yield
 
@@ -49,14 +56,21 @@ def converted(model: nn.Module) -> Iterator[None]:
 def _forward(layer: nn.Module, kernel: Any, formula: _Formula, *args: Tensor, **kwargs: Tensor) -> Tensor:
     (x,) = (*args, *kwargs.values())
     weight = getattr(layer, formula.weight) if formula.weight else x.new_ones(x.shape[-1])
-    if x.device.type != "hpu" or (x.dtype, weight.dtype) not in formula.result_types:
-        return type(layer).forward(layer, x)  # a copy of the model on the host, or float64
+    is_transformed = not torch.compiler.is_compiling() and any(map(torch_internals.is_transformed, (x, weight)))
+    if x.device.type != "hpu" or (x.dtype, weight.dtype) not in formula.result_types or is_transformed:
+        return type(layer).forward(layer, x)  # a copy of the model on the host, float64, or `torch.func`
     # With two dtypes the bridge describes the backward pass wrongly to its compiler. It tests ranks 3 to 5.
     dtype = torch.promote_types(x.dtype, weight.dtype)
     gamma = (weight.float() + formula.offset if formula.offset else weight).to(dtype)
-    rows = x if 3 <= x.dim() <= 5 else x.reshape(1, -1, x.shape[-1])
-    output = kernel.apply(rows.to(dtype), gamma, formula.epsilon).to(formula.result_types[x.dtype, weight.dtype])
-    return output if rows is x else output.reshape(x.shape)
+    rows = (x if 3 <= x.dim() <= 5 else x.reshape(1, -1, x.shape[-1])).to(dtype)
+    output = kernel.apply(rows, gamma, formula.epsilon)
+    output = twice_differentiable(output, partial(_plain, formula.epsilon), rows, gamma)
+    output = output.to(formula.result_types[x.dtype, weight.dtype])
+    return output if rows.dim() == x.dim() else output.reshape(x.shape)
+
+
+def _plain(epsilon: float, x: Tensor, gamma: Tensor) -> Tensor:
+    return (x * (x.float().square().mean(-1, keepdim=True) + epsilon).rsqrt() * gamma).to(x.dtype)
 
 
 def _recognise(layer: nn.Module) -> _Formula | None:

@@ -6,7 +6,7 @@ from transformers import CONFIG_MAPPING
 
 from lightning_hpu import emulator
 from lightning_hpu_recipes.common.errors import RecipeError
-from lightning_hpu_recipes.llm import Generator, architecture, experts, loss
+from lightning_hpu_recipes.llm import Generator, architecture, loss
 from tests.recipes.llm import architectures
 
 OTHERS = "cohere deepseek_v3 gemma3 glm4 gpt_bigcode gpt_neo gptj granite llama4_text olmoe opt stablelm xglm"
@@ -16,11 +16,17 @@ KINDS = sorted(
 )
 
 
+def use_static_experts(model):
+    """As the recipe does on a card."""
+    for config in architecture.configs_of_experts(model):
+        config._experts_implementation = architecture.STATIC_EXPERTS
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_prompts_and_documents_get_what_they_get_alone(kind, monkeypatch):
     monkeypatch.setattr(loss, "_LEAST_TOKENS", 10)
     ours = copy.deepcopy(reference := architectures.model(kind))
-    experts.use_fixed_shapes(ours)
+    use_static_experts(ours)
     architectures.check_generation(reference, ours)
     if kind != "bloom":
         architectures.check_packed_loss(reference, ours)
@@ -30,7 +36,7 @@ def test_prompts_and_documents_get_what_they_get_alone(kind, monkeypatch):
 @pytest.mark.parametrize("kind", ["mixtral", "gemma2"])
 def test_experts_and_windows_on_a_card_make_the_host_wait_for_nothing(kind, lazy):
     ours = copy.deepcopy(reference := architectures.model(kind)).to("hpu")
-    experts.use_fixed_shapes(ours)
+    use_static_experts(ours)
     architectures.check_generation(reference, ours)
     architectures.check_packed_loss(reference, ours)
     before = emulator.counts()

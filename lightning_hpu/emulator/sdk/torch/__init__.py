@@ -8,6 +8,7 @@ from lightning_hpu.emulator import (
     cards,
     cpu_fallbacks,
     custom_operators,
+    experts,
     fp8,
     operators,
     rms_norm,
@@ -27,6 +28,7 @@ os.environ.setdefault("HABANA_PROFILE", "profile_api_light")
 
 autocast.register()
 attention.register()
+experts.register()
 fp8.register()
 rms_norm.register()
 custom_operators.register(is_lazy())
