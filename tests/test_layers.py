@@ -16,6 +16,7 @@ LAYERS = [
     {"pytorch", "callbacks", "pytorch_lightning"},
     {"utilities", "_adapters"},
     {"_check", "_selftest"},
+    {"_tune"},
     {"_command"},
     {"_entry"},
 ]

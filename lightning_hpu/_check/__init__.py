@@ -1,1 +1,1 @@
-"""Runs a user's script for a few steps, for `lightning-hpu check`."""
+"""Runs a user's script for a few steps, for `check`, `estimate` and `tune`."""

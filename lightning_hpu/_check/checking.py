@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 
-from lightning_hpu import emulator
 from lightning_hpu._check.device_repair import DeviceRepair
 from lightning_hpu._check.ranks import RankComparison
-from lightning_hpu._check.script_runner import ScriptRunner, Stop
+from lightning_hpu._check.script_runner import ScriptRunner, Stop, load_cards
 from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._core import bridge, default_compile
 from lightning_hpu._core.batches import named_tensors
@@ -62,12 +61,7 @@ class Checking:
         return self._report
 
     def _load_bridge(self) -> None:
-        self._asked_cards = int(os.environ.get("LIGHTNING_HPU_EMULATE") or 0)
-        if self._asked_cards or not bridge.is_installed():
-            emulator.emulate(max(2, self._asked_cards))
-        else:
-            self._asked_cards = bridge.card_count()
-        bridge.load()
+        self._asked_cards = load_cards()
         self._ranks.install()
 
     def _compile(self, stock: Callable[..., Any], model: Any = None, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What `run`, `check` and `estimate` are given to run: a script, a module, or an installed program."""
+"""What `run`, `check`, `estimate` and `tune` are given to run: a script, a module, or an installed program."""
 
 import importlib.util
 import os

@@ -18,6 +18,14 @@ _NOT_FOR_ALL = ("send", "recv", "monitored_barrier")
 _ASYMMETRIC = ("gather_", "scatter_", "alltoall_", "alltoall_base_", "barrier")
 
 
+def leave_together() -> None:
+    """Keep rank 0 until the others have come here too, since the store that they may be reading ends with it."""
+    ending = store.job_store("script's end")
+    ending.set(str(dist.get_rank()), "")
+    if dist.get_rank() == 0:
+        ending.wait([str(rank) for rank in range(dist.get_world_size())])
+
+
 class RankComparison:
     """Compares each call with the other rank's. Once they differ, `has_parted` is set and any call ends the script."""
 
@@ -50,11 +58,7 @@ class RankComparison:
             return
         if not self.has_parted:
             self._compare(_FAILED if has_failed else _FINISHED)
-        ending = store.job_store("check's end")
-        if dist.get_rank():
-            ending.set("left", "")
-        else:  # the store ends with this rank, and the other may still be reading it
-            ending.wait(["left"])
+        leave_together()
 
     def _meet(self, action: str) -> None:
         if not self.has_parted:

@@ -12,6 +12,7 @@ from typing import Any
 from lightning_hpu import emulator
 from lightning_hpu._check.file_undo import FileUndo
 from lightning_hpu._check.program import Program
+from lightning_hpu._core import bridge, cards
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.source_lines import Locator, Place
 
@@ -81,6 +82,17 @@ class ScriptRunner:
             self._has_card = True
             self._load()
             emulator.ignore_further_requests()  # the script may ask for other cards
+
+
+def load_cards() -> int:
+    """Load the bridge, or else the emulator. Return the number of cards that "auto" means, or 0 if that is open."""
+    asked = int(os.environ.get("LIGHTNING_HPU_EMULATE") or 0)
+    if asked or not bridge.is_installed():
+        emulator.emulate(max(2, asked))
+    else:
+        asked = cards.available_count()
+    bridge.load()
+    return asked
 
 
 def _refuse_exec(*_: Any, **__: Any) -> None:

@@ -3,15 +3,17 @@
 import importlib
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu._check import _internals
 from lightning_hpu._check.script_runner import ScriptRunner
+from lightning_hpu._core import cards
 from lightning_hpu._core.import_hooks import after_import
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Graphs
@@ -23,7 +25,7 @@ _ADAPTERS = {
 
 
 class Observer(Protocol):
-    """What `check` and `estimate` each do with the runs."""
+    """What `check`, `estimate` and `tune` each do with the runs."""
 
     graphs: Graphs | None
     """What takes the place of HPU graphs and of compiled code, if anything does."""
@@ -116,6 +118,9 @@ class ShortRuns:
         options["devices"], options["num_nodes"] = self._observer.place(asked_for, given.get("num_nodes", 1))
         if listed:
             strategy.parallel_devices = listed[: options["devices"]]
+        with suppress(MisconfigurationException):  # the script's own modules, if this host has them
+            if isinstance(modules := cards.parse_devices(given.get("devices", "auto")), list):
+                options["devices"] = modules[: options["devices"]]
         return options
 
     # A hand-written loop has no batch hooks. A step lasts from a call of a model to the first call after an update.

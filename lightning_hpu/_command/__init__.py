@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu import __version__
-from lightning_hpu._command import check, doctor, estimate, run, selftest
+from lightning_hpu._command import check, doctor, estimate, run, selftest, tune
 from lightning_hpu._core.processes import ProcessError
 
 # Each has `add_arguments(parser)` and `main(arguments) -> exit status`; its docstring is its help.
-_SUBCOMMANDS = {"run": run, "doctor": doctor, "check": check, "estimate": estimate, "selftest": selftest}
+_SUBCOMMANDS = {"run": run, "doctor": doctor, "check": check, "estimate": estimate, "tune": tune, "selftest": selftest}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,6 +9,7 @@ import socket
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,15 +38,23 @@ def for_ranks(environment: Mapping[str, str], count: int) -> list[dict[str, str]
 
 
 def in_forks(
-    function: Callable[[], T], environments: Sequence[Mapping[str, str]], seconds: float | None = None
+    function: Callable[[], T],
+    environments: Sequence[Mapping[str, str]],
+    seconds: float | None = None,
+    *,
+    with_children: bool = False,
 ) -> list[T]:
-    """Run `function` in one process for each environment, all at once. When one fails, all end."""
+    """Run `function` in one process for each environment, all at once. When one fails, all end.
+
+    `with_children` also ends what they have started, such as a loader's workers, which would keep the card busy.
+    """
     if bridge.is_loaded():
         raise ValueError("The Gaudi bridge is loaded already, and would not survive a fork. Use `lightning-hpu`.")
     with tempfile.TemporaryDirectory() as folder:
         results = [Path(folder, str(index)) for index in range(len(environments))]
         fork = multiprocessing.get_context("fork").Process
-        processes = [fork(target=_run, args=(function, *pair)) for pair in zip(environments, results, strict=True)]
+        pairs = zip(environments, results, strict=True)
+        processes = [fork(target=_run, args=(function, *pair, with_children)) for pair in pairs]
         try:
             for process in processes:
                 process.start()
@@ -54,13 +63,18 @@ def in_forks(
             for process in processes:
                 if process.pid:
                     process.kill()
+                    if with_children:
+                        with suppress(ProcessLookupError):
+                            os.killpg(process.pid, signal.SIGKILL)
                     process.join()
         if not all(result.exists() for result in results):
             raise ProcessError("The process exited before it had finished.")
         return [pickle.loads(result.read_bytes()) for result in results]
 
 
-def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Path) -> None:
+def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Path, leads_group: bool) -> None:
+    if leads_group:
+        os.setsid()
     gc.freeze()  # a collection would copy every page of the parent
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the script starts as a new process would, without our handler
     os.environ.clear()
