@@ -63,7 +63,7 @@ def use_default_switches(strategy: Any, switches: Mapping[str, Mapping[str, Any]
     if getattr(strategy, "gaudi_config", None) != GaudiConfig() or config.VARIABLE in os.environ:
         return
     chosen = dict(switches.get("lazy" if bridge.is_lazy() else "eager", {}))
-    refused = [name for name in strategy.refused_switches if chosen.get(name)]
+    refused = [name for name in strategy.refused_switches if chosen.get(name) not in (None, False, config.AUTO)]
     if refused:
         rank_zero_info(f"{type(strategy).__name__} runs without the preset's {', '.join(refused)}.")
     strategy.gaudi_config = GaudiConfig(**{name: value for name, value in chosen.items() if name not in refused})
@@ -71,7 +71,7 @@ def use_default_switches(strategy: Any, switches: Mapping[str, Mapping[str, Any]
 
 
 def restart_with_gaudi_settings() -> None:
-    """Give this program the options `--emulate`, `--lazy`, `--eager` and `--gaudi-config` of `lightning-hpu run`.
+    """Give this program the options of `lightning-hpu run`, such as `--emulate`, `--lazy` and `--recommended`.
 
     Call it first. The bridge may have loaded with torch, so if any of them is given the program starts anew.
     """

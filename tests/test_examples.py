@@ -49,7 +49,7 @@ def test_the_gan_learns_and_its_ranks_agree():
     assert centre == pytest.approx([2, -1], abs=0.4)
 
 
-@pytest.mark.hpu
+@pytest.mark.hpu(env={"LIGHTNING_HPU_GAUDI_CONFIG": "{}"})  # compiling is slow
 def test_the_subclassed_recipe_trains_with_its_own_loss():
     def fit(path, folder, *arguments):
         options = ("--trainer.max_steps=3", "--model.learning_rate=0.01", f"--output_dir={folder}")

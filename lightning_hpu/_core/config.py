@@ -16,7 +16,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
 from lightning_hpu._core import bridge
 
-# `lightning-hpu run --gaudi-config` hands its file, as JSON, to the strategies that were given no config.
+# `--gaudi-config` and `--recommended` hand their switches, as JSON, to the strategies that were given no config.
 VARIABLE = "LIGHTNING_HPU_GAUDI_CONFIG"
 
 AUTO: Final = "auto"

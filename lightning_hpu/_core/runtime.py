@@ -3,7 +3,7 @@
 import copy
 import os
 from abc import ABC
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 from weakref import WeakSet
@@ -51,6 +51,7 @@ class Runtime:
     """All the state of one strategy's switches. It knows no Trainer and no Fabric."""
 
     graph_stand_in: Graphs | None = None  # takes the place of those that the switches would choose
+    _refused: Container[str] = ()  # the switches that the strategy cannot honour, as of the last `check`
 
     def __init__(self, gaudi_config: GaudiConfig | str | None = None) -> None:
         self.configure(gaudi_config)
@@ -86,7 +87,8 @@ class Runtime:
 
     def check(self, parallelism: str, refused: Mapping[str, str]) -> None:
         """Decide on the switches that are "auto", and refuse others that `refused` or the bridge rules out."""
-        self._decide(refused)
+        self._refused = set(refused)
+        self._decide()
         conflicts = [name for name in refused if getattr(self.config, name)]
         if conflicts:
             reasons = " ".join(f"`{name}`: {refused[name]}." for name in conflicts)
@@ -96,10 +98,10 @@ class Runtime:
             )
         config.check_against_bridge(self.config)
 
-    def _decide(self, refused: Mapping[str, str]) -> None:
+    def _decide(self) -> None:
         # A strategy learns of some refusals late, so each decision is made again, unless the user has changed it.
         names = [name for name, value in vars(self.config).items() if value in (AUTO, self._decided.get(name, AUTO))]
-        self._decided = {name: config.decide(name, refused) for name in names}
+        self._decided = {name: config.decide(name, self._refused) for name in names}
         if any(getattr(self.config, name) != value for name, value in self._decided.items()):
             self.config = copy.copy(self.config)  # the user's own may serve another strategy too
             vars(self.config).update(self._decided)
@@ -128,8 +130,8 @@ class Runtime:
     def take_card(self, local_rank: int, local_size: int) -> None:
         cards.take(self.modules, local_rank, local_size)
 
-    def announce(self, strategy: str, world_size: int, precision: str) -> None:
-        """Log on rank 0 what the run uses. Call it once this process holds its card."""
+    def announce(self, strategy: str, world_size: int, precision: str, *, can_gain: bool = True) -> None:
+        """Log on rank 0 what the run uses, and how to speed it up. Call it once this process holds its card."""
         switches = [
             name if value is True or isinstance(value, list) else f"{name}={value}"
             for name, value in vars(self.config).items()
@@ -138,7 +140,19 @@ class Runtime:
         rank_zero_info(
             f"HPU: {world_size} x {bridge.hpu().get_device_name()}, {'lazy' if bridge.is_lazy() else 'eager'} mode,"
             f" precision {precision}, strategy {strategy}, switches: {', '.join(switches) or 'none'}"
+            + (self._advice() if can_gain else "")
         )
+
+    def _advice(self) -> str:
+        """Say what a plain eager run can pass for more speed, unless it has left the choice to us already."""
+        if bridge.is_lazy() or self.config.torch_compile or self._decided or "torch_compile" in self._refused:
+            return ""
+        in_script = "give the strategy `gaudi_config=GaudiConfig.recommended()`"
+        if self.config != config.resolve(None):  # the command line does not override a script's own
+            return f". For more speed, {in_script}."
+        if config.VARIABLE in os.environ:
+            return ". For more speed, pass `--recommended` in place of `--gaudi-config`."
+        return f". For more speed, {in_script}, or start the script with `lightning-hpu run --recommended`."
 
     def move_to_card(self, model: nn.Module) -> None:
         if bridge.is_lazy():

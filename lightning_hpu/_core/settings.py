@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, with_config: bool = True) 
     mode.add_argument("--eager", dest="mode", action="store_const", const="0", help="eager mode, for torch.compile")
     if with_config:
         where = "a gaudi_config.json, its folder or its hub repository"
-        group.add_argument("--gaudi-config", "--gaudi_config", metavar="F", help=where)
+        switches = group.add_mutually_exclusive_group()
+        switches.add_argument("--recommended", action="store_true", help="turn on every speed-up that suits the run")
+        switches.add_argument("--gaudi-config", "--gaudi_config", metavar="F", help=where)
 
 
 def environment(arguments: argparse.Namespace, given: Mapping[str, str] | None = None) -> dict[str, str]:
@@ -31,8 +33,14 @@ def environment(arguments: argparse.Namespace, given: Mapping[str, str] | None =
         variables["LIGHTNING_HPU_EMULATE_CARD"] = arguments.card
     if arguments.mode:
         variables[bridge.MODE] = arguments.mode
-    if getattr(arguments, "gaudi_config", None):
-        switches = GaudiConfig.from_pretrained(arguments.gaudi_config)
+    if switches := _switches(arguments):
         config.export_autocast_lists(switches, variables, too_late=False)
         variables[config.VARIABLE] = json.dumps(dataclasses.asdict(switches))
     return variables
+
+
+def _switches(arguments: argparse.Namespace) -> GaudiConfig | None:
+    if getattr(arguments, "recommended", False):
+        return GaudiConfig.recommended()
+    source = getattr(arguments, "gaudi_config", None)
+    return GaudiConfig.from_pretrained(source) if source else None

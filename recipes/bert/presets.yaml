@@ -36,8 +36,7 @@ bert-base-batch32:
     trainer.log_every_n_steps: 100
     save_every_n_steps: 5000
   switches: &switches
-    lazy: {use_hpu_graphs: true, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
-    eager: {torch_compile: true, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
+    lazy: {use_fused_adam: true}  # the published run was lazy, with the vendor's AdamW
 
 bert-base-batch64:
   about: The same at batch 64.

@@ -11,17 +11,8 @@ from ..common.cli import RecipeCLI
 from ..common.cli.predictions import PredictionWriter
 from ..common.cli.report import Report
 
-_DECODING_SWITCHES: dict[str, Any] = {"lazy": {"use_hpu_graphs": "inference"}, "eager": {"torch_compile": True}}
-
 
 class LLMCLI(RecipeCLI):
-    @override
-    def switches(self) -> dict[str, dict[str, Any]]:
-        if self.subcommand == "predict":
-            return _DECODING_SWITCHES
-        has_rms_norm = hasattr(self.model.base_config, "rms_norm_eps")
-        return {mode: {"use_fused_rms_norm": has_rms_norm} for mode in ("lazy", "eager")}
-
     @override
     def report(self) -> Report:
         if self.subcommand == "predict":

@@ -9,7 +9,6 @@ from ..common.cli import RecipeCLI
 from ..common.cli.report import Report
 from .pictures import ImageWriter
 
-_GENERATION_SWITCHES = {"lazy": {"use_hpu_graphs": True}, "eager": {"torch_compile": True}}
 _NOT_THE_EXAMPLE = ("preset", "ckpt_path", "model.model_name_or_path", "data.train_file", "data.dataset_name")
 
 
@@ -33,10 +32,6 @@ class StableDiffusionCLI(RecipeCLI):
     @override
     def predict_callbacks(self) -> list[Callback]:
         return [ImageWriter(self.folder.path, resume=self.folder.resume)]
-
-    @override
-    def switches(self) -> dict[str, dict[str, Any]]:
-        return super().switches() or (_GENERATION_SWITCHES if self.subcommand == "predict" else {})
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:

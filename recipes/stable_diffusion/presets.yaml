@@ -84,9 +84,6 @@ sd3-2b-training-batch16:
     trainer.val_check_interval: 1000
     trainer.log_every_n_steps: 100
     save_every_n_steps: 1000
-  switches: &switches
-    lazy: {use_hpu_graphs: true, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
-    eager: {torch_compile: true, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
 
 sd3-2b-training-batch32:
   about: The same at batch 32.
@@ -96,7 +93,6 @@ sd3-2b-training-batch32:
   options:
     <<: *training
     data.batch_size: 32
-  switches: *switches
 
 sd3-2b-training-256-devices:
   about: The same at batch 16 on 32 hosts of 8 devices.
@@ -106,4 +102,3 @@ sd3-2b-training-256-devices:
   options:
     <<: *training
     trainer.num_nodes: 32
-  switches: *switches

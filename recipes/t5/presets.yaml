@@ -32,8 +32,7 @@ t5-3b:
     trainer.log_every_n_steps: 100
     save_every_n_steps: 5000
   switches: &switches
-    lazy: {use_hpu_graphs: inference, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
-    eager: {torch_compile: true, use_fused_adam: true, use_fused_clip_norm: true, non_blocking_data_copy: true}
+    lazy: {use_fused_adam: true}  # the published run was lazy, with the vendor's AdamW
 
 t5-3b-batch16:
   about: The same at batch 16, as the published GPU baseline ran it.

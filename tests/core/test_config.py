@@ -9,6 +9,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy, _command
 from lightning_hpu._core import bridge
+from lightning_hpu._core.config import VARIABLE
 from tests.models import Regression, loader, trainer
 from tests.processes import python
 
@@ -125,6 +126,20 @@ def test_run_gives_its_settings_to_every_rank_of_a_script_without_the_plugin():
     for rank in range(2):
         facts = json.loads(Path(f"rank{rank}.json").read_text())
         assert facts == ["hpu:0", "torch.bfloat16", True, True, ["--eager", "a b"]]
+
+
+def test_recommended_reaches_a_new_process_in_place_of_a_file(monkeypatch, capsys):
+    def execve(program, arguments, variables):
+        monkeypatch.setenv(VARIABLE, variables[VARIABLE])
+        return 0
+
+    monkeypatch.setattr(os, "execve", execve)
+    Path("train.py").touch()
+    _command.main(["run", "--recommended", "train.py"])
+    assert SingleHPUStrategy().gaudi_config == GaudiConfig.recommended()
+    with pytest.raises(SystemExit):
+        _command.main(["check", "--recommended", "--gaudi-config", ".", "train.py"])
+    assert "not allowed with" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("arguments", [["missing.py"], ["--gaudi-config", "missing.json", sys.executable]])

@@ -5,7 +5,8 @@ import logging.handlers
 import lightning as L
 import pytest
 
-from lightning_hpu import GaudiConfig, HPUFastDDPStrategy
+from lightning_hpu import GaudiConfig, HPUFastDDPStrategy, SingleHPUStrategy
+from lightning_hpu._core import config
 from tests.models import Regression, loader, mlp, rank, trainer
 
 
@@ -23,14 +24,32 @@ def test_rank_0_names_the_cards_the_mode_the_precision_and_the_switches(lazy):
     lines = announcements(lambda: trainer(strategy=strategy, precision="bf16-mixed").fit(Regression(), loader()))
     assert len(lines) == (rank() == 0)
     for line in lines:
-        start, switches = line.split(", switches: ")
+        start, switches = line.partition(". For more")[0].split(", switches: ")
         assert (
             start == f"HPU: 2 x GAUDI2, {'lazy' if lazy else 'eager'} mode, precision bf16-mixed, strategy hpu_fast_ddp"
         )
         assert {"pipelining_fwd_bwd", "use_fused_attention", "autocast_policy=vendor"} <= set(switches.split(", "))
         assert "use_hpu_graphs" not in switches
-    for name in () if lazy else ("hpu_deepspeed_stage_2", "hpu_fsdp"):
-        assert len(announcements(lambda name=name: trainer(strategy=name).fit(Regression(), loader()))) == (rank() == 0)
+        assert ("recommended" in line) != lazy
+    for name in () if lazy else ("hpu_deepspeed_stage_3", "hpu_fsdp"):
+        lines = announcements(lambda name=name: trainer(strategy=name).fit(Regression(), loader()))
+        assert ["recommended" in line for line in lines] == [name == "hpu_fsdp"] * (rank() == 0)
+
+
+@pytest.mark.hpu
+def test_a_plain_eager_run_is_told_what_would_take_effect(monkeypatch):
+    def line(switches=None):
+        strategy = trainer(strategy=SingleHPUStrategy(gaudi_config=switches)).strategy
+        return announcements(lambda: strategy.announce("32-true"))[0]
+
+    assert "GaudiConfig.recommended()" in line() and "lightning-hpu run --recommended" in line()
+    own = line(GaudiConfig(use_fused_adam=True))
+    assert "GaudiConfig.recommended()" in own and "--recommended" not in own
+    assert "switches: torch_compile, " in line(GaudiConfig.recommended())
+    for chosen in (GaudiConfig.recommended(torch_compile=False), GaudiConfig(torch_compile=True)):
+        assert "more speed" not in line(chosen)
+    monkeypatch.setenv(config.VARIABLE, "{}")
+    assert line().endswith("pass `--recommended` in place of `--gaudi-config`.")
 
 
 @pytest.mark.hpu(env={"LIGHTNING_HPU_EMULATE_CARD": "gaudi3"})

@@ -1,6 +1,14 @@
 import datasets
 import pytest
 
+from lightning_hpu._core import config
+
+
+@pytest.fixture(autouse=True)
+def plain_switches(monkeypatch):
+    """Compiling is slow, so only a test that unsets this gets a recipe's default switches."""
+    monkeypatch.setenv(config.VARIABLE, "{}")
+
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import yaml
 from transformers import AutoModelForMaskedLM, AutoTokenizer, T5Config, T5ForConditionalGeneration
 
 import lightning_hpu_recipes
-from lightning_hpu import GaudiConfig
+from lightning_hpu._core import config
 from lightning_hpu_recipes.bert import BertModule
 from lightning_hpu_recipes.common.cli import RecipeCLI
 from lightning_hpu_recipes.common.cli.predictions import PredictionFile
@@ -149,7 +149,8 @@ def test_published_presets_build_and_emulated_runs_get_no_comparison(recipe, nam
     def build():
         cli = tiny.run(recipe, "fit", f"--preset={name}")
         assert (cli.trainer.strategy.strategy_name, cli.trainer.num_devices) == ("hpu_fast_ddp", 8)
-        assert cli.trainer.strategy.gaudi_config == GaudiConfig(**preset.switches["lazy"])
+        switches = cli.trainer.strategy.gaudi_config
+        assert switches.use_fused_adam and switches.use_hpu_graphs and switches.pipelining_fwd_bwd
         assert not [key for key in cli.report().metrics(cli.trainer, preset) if "published" in key]
         monkeypatch.setattr("lightning_hpu.emulator.is_active", lambda: False)
         assert json.dumps(cli.report().metrics(cli.trainer, preset)).count("published_samples_per_second") >= 1
@@ -157,5 +158,21 @@ def test_published_presets_build_and_emulated_runs_get_no_comparison(recipe, nam
             parameters = cli.model.build_model().named_parameters()
         return sum(parameter.numel() for name, parameter in parameters if ".layer." in name)
 
+    monkeypatch.delenv(config.VARIABLE)
     assert fork_ranks(build, cards=8, lazy=True) == [pytest.approx({"bert": 85e6, "t5": 2.82e9}[recipe], rel=0.01)]
-    GaudiConfig(**preset.switches["eager"])
+
+
+@pytest.mark.hpu(env={config.VARIABLE: None})
+def test_the_switches_are_the_recommended_ones_unless_a_config_is_given(bert, monkeypatch):
+    def compiles(*words):
+        cli = tiny.run("bert", "fit", *tiny.arguments("bert", *words, accelerator="hpu"))
+        return cli.trainer.strategy.gaudi_config.torch_compile
+
+    monkeypatch.setattr(RecipeCLI, "_run_subcommand", lambda *_: None)
+    Path("plain.json").write_text("{}")
+    strategy = "--trainer.strategy=SingleHPUStrategy"
+    assert compiles() is True
+    assert compiles(strategy, "--trainer.strategy.gaudi_config=null") is True
+    assert compiles(strategy, "--trainer.strategy.gaudi_config=plain.json") is False
+    monkeypatch.setenv(config.VARIABLE, "{}")
+    assert compiles() is False

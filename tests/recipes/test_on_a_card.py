@@ -1,4 +1,4 @@
-"""Each recipe's command line fits and predicts on a card, in both modes, and gives what it gives on the CPU."""
+"""Each recipe's command line fits and predicts on a card with its default switches, and agrees with the CPU."""
 
 import json
 import runpy
@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import lightning_hpu_recipes.stable_diffusion.cli  # noqa: F401  so that each process need not import it
+from lightning_hpu._core import config
 from tests.check.test_recipes_are_clean import RECIPES
 from tests.processes import BARE, fork_ranks
 
@@ -28,17 +29,18 @@ def predictions(folder):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fit_and_predict(recipe, lazy):
     def job():
-        Path("graphs.json").write_text('{"use_hpu_graphs": true}')
         for device in ("cpu", "hpu"):
             given = [*options, f"--trainer.accelerator={device}"]
-            graphs = ["--trainer.strategy=SingleHPUStrategy", "--trainer.strategy.gaudi_config=graphs.json"]
-            if device == "hpu":
-                given += graphs if lazy else ["--trainer.strategy=hpu_fast_ddp"]
-            run(recipe, "predict", *given, f"--output_dir=predicted-{device}")
+            if device == "hpu" and not lazy:
+                given.append("--trainer.strategy=hpu_fast_ddp")
+            with pytest.MonkeyPatch.context() as patch:
+                if recipe == "t5" and not lazy:  # its compiled decoding is slow to start, and has a test of its own
+                    patch.setenv(config.VARIABLE, "{}")
+                run(recipe, "predict", *given, f"--output_dir=predicted-{device}")
         run(recipe, "fit", *given, "--trainer.max_steps=3", "--trainer.precision=bf16-mixed", "--output_dir=fitted")
 
     options = RECIPES[recipe](recipe)
-    fork_ranks(job, lazy=lazy)
+    fork_ranks(job, lazy=lazy, env={config.VARIABLE: None})
     on_card, on_cpu = predictions("predicted-hpu"), predictions("predicted-cpu")
     assert len(on_cpu) >= 19
     assert (on_card - on_cpu).abs().max() <= 1 if recipe == "stable_diffusion" else on_card == on_cpu

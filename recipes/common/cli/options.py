@@ -26,7 +26,7 @@ _TRAINER_DEFAULTS = {
     "num_sanity_val_steps": -1,
     "enable_model_summary": False,
 }
-_GAUDI_HELP = "Also: --emulate N, --lazy, --eager and --gaudi-config F, as for `lightning-hpu run`."
+_GAUDI_HELP = "Also: --emulate N, --lazy, --eager, --recommended and --gaudi-config F, as for `lightning-hpu run`."
 _INPUTS = {"fit": ["train"], "validate": ["train", "validation"], "test": ["train", "validation", "test"]}
 _SOURCES = ("data.dataset_name", "data.prompt", "data.train_split", "data.validation_split", "data.test_split")
 _MODE = "yaml_keeping_text"

@@ -14,7 +14,7 @@ class Preset:
     options: dict[str, Any]
     """Defaults for the command line, such as `data.batch_size: 32`."""
     switches: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """On a card, the `GaudiConfig` for `lazy` and for `eager` mode, unless the user gives one."""
+    """What the published set-up fixes, for `lazy` or `eager` mode. It overrides `GaudiConfig.recommended()`."""
     source: str | None = None
     published: dict[str, dict[str, Any]] = field(default_factory=dict)
     """Other people's figures, by metric and then by device: `samples_per_second: {gaudi2: 1580.2}`."""

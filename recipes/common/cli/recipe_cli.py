@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_only
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from typing_extensions import override
 
-from lightning_hpu import HPUCheckpointIO
+from lightning_hpu import GaudiConfig, HPUCheckpointIO
 from lightning_hpu.utilities import defer_sigterm, restart_with_gaudi_settings, use_default_switches
 
 from .. import models
@@ -68,8 +68,9 @@ class RecipeCLI(RecipeOptions):
         return Report(warmup_steps=5 if self.subcommand == "fit" else 2)
 
     def switches(self) -> dict[str, dict[str, Any]]:
-        """As `Preset.switches`."""
-        return self.preset.switches if self.preset else {}
+        """Return the switches for `lazy` and for `eager` mode, which apply on a card unless the user gives a config."""
+        fixed = self.preset.switches if self.preset else {}
+        return {mode: vars(GaudiConfig.recommended(**fixed.get(mode, {}))) for mode in ("lazy", "eager")}
 
     def predict_callbacks(self) -> list[Callback]:
         return [PredictionWriter(self.folder.path / "predictions.jsonl", resume=self.folder.resume)]
@@ -126,7 +127,8 @@ class RecipeCLI(RecipeOptions):
     def _adjust_strategy(self, strategy: Any) -> None:
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = HPUCheckpointIO()  # atomic, and any device reads it
-        use_default_switches(strategy, self.switches())
+        if self.options.get("trainer.strategy.init_args.gaudi_config") is None:  # it may equal the default
+            use_default_switches(strategy, self.switches())
 
     @override
     def _run_subcommand(self, subcommand: str) -> None:

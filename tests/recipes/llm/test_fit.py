@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from transformers import AutoModelForCausalLM
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy, emulator
-from lightning_hpu._core import stalls
+from lightning_hpu._core import config, stalls
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule
 from lightning_hpu_recipes.llm.packing import pack
 from tests.models import trainer
@@ -95,7 +95,7 @@ def test_two_sharded_cards_train_as_one_process_does(strategy, lora_rank):
             tiny.run("fit", *options, accelerator="hpu", folder="two")
         return "hpu::rms_norm" in names
 
-    assert all(fork_ranks(fuses_rms_norm, ranks=2))
+    assert all(fork_ranks(fuses_rms_norm, ranks=2, env={config.VARIABLE: '{"use_fused_rms_norm": true}'}))
     assert metrics("two")["val_loss"] == pytest.approx(metrics("one")["val_loss"], rel=1e-4)
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-4, rtol=0)
 

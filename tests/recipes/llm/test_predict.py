@@ -130,7 +130,7 @@ def test_a_model_split_over_two_cards_gives_the_text_of_generate(kind, lazy):
         assert not [warning for warning in caught if "HPU graph" in str(warning.message)]
         return emulator.counts().collectives
 
-    env = LAZY_COLLECTIVES if lazy else {} if kind == "llama" else {config.VARIABLE: "{}"}  # compiling is slow
+    env = (LAZY_COLLECTIVES if lazy else {}) | ({config.VARIABLE: None} if lazy or kind == "llama" else {})
     assert min(fork_ranks(run, ranks=2, lazy=lazy, env=env)) > 3 * 10
     assert predictions("out") == expected
 

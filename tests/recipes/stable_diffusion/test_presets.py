@@ -8,7 +8,6 @@ import pytest
 import torch
 from lightning.pytorch import Trainer
 
-from lightning_hpu import GaudiConfig
 from lightning_hpu_recipes.stable_diffusion import StableDiffusionDataModule, StableDiffusionModule, digits, example
 from lightning_hpu_recipes.stable_diffusion.cli import StableDiffusionCLI
 from tests.recipes.stable_diffusion.pipelines import tiny
@@ -84,8 +83,6 @@ def test_a_preset_builds_the_published_setup(name, size, batch, devices, steps):
     assert (module.size, cli.datamodule.batch_size) == ((size, size), batch)
     assert (trainer.devices * trainer.num_nodes, module.num_inference_steps) == (devices, steps)
     assert trainer.precision.startswith("bf16")
-    assert GaudiConfig(**cli.switches()["lazy"]).use_hpu_graphs
-    assert GaudiConfig(**cli.switches()["eager"]).torch_compile
 
 
 def test_the_example_learns_and_is_scored(monkeypatch):
