@@ -11,6 +11,8 @@ from torch.fx.passes.split_module import split_module
 
 from lightning_hpu._core import torch_internals
 
+Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
 _BACKEND = "hpu_backend"
 _CALLS = ("call_function", "call_method", "call_module")
 _MOST_SHAPES = 32  # of a graph that Dynamo has made symbolic
@@ -30,7 +32,15 @@ def set_bridge_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
-def compile_around_faults(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def compile_as_it_is(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Hand a graph to the bridge's compiler."""
+    compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)
+    return compiled
+
+
+def compile_around_faults(
+    graph: fx.GraphModule, inputs: list[Any], compiler: Compiler = compile_as_it_is
+) -> Callable[..., Any]:
     """Compile a graph of Dynamo's for the card, always with static shapes: some kernels fail on symbolic ones."""
     set_bridge_defaults()
     is_symbolic = any(_is_symbolic(node.meta.get("example_value")) for node in graph.graph.nodes)
@@ -41,26 +51,25 @@ def compile_around_faults(graph: fx.GraphModule, inputs: list[Any]) -> Callable[
             number += 1
         stretches[node] = number
     if number == 0 and is_symbolic:
-        return _Stretch(graph, is_symbolic=True)
+        return _Stretch(graph, compiler, is_symbolic=True)
     if number == 0:
-        compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)
-        return compiled
+        return compiler(graph, inputs)
     for node in graph.graph.nodes:  # or a size that depends on values would be passed to the stretch that computes it
         if node.op in _CALLS and _is_symbolic(node.meta.get("example_value")):
             del node.meta["example_value"]
     whole = split_module(graph, graph, stretches.__getitem__, keep_original_order=True)
     for even in range(0, number + 1, 2):
         if (part := getattr(whole, f"submod_{even}", None)) is not None:
-            setattr(whole, f"submod_{even}", _Stretch(part, is_symbolic=is_symbolic))
+            setattr(whole, f"submod_{even}", _Stretch(part, compiler, is_symbolic=is_symbolic))
     return whole
 
 
 class _Stretch(nn.Module):
     """Goes to the bridge's compiler when it is called, as its inputs are then known: once for each of their shapes."""
 
-    def __init__(self, graph: fx.GraphModule, *, is_symbolic: bool) -> None:
+    def __init__(self, graph: fx.GraphModule, compiler: Compiler, *, is_symbolic: bool) -> None:
         super().__init__()
-        self._graph, self._is_symbolic = graph, is_symbolic
+        self._graph, self._compiler, self._is_symbolic = graph, compiler, is_symbolic
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
         *_, output = graph.graph.nodes
         self._has_one_result = not isinstance(output.args[0], tuple)
@@ -72,7 +81,7 @@ class _Stretch(nn.Module):
         # Dynamo's guards cover all else.
         key = tuple(map(_signature, torch_internals.tree_leaves(inputs))) if self._is_symbolic else ()
         if key not in self._compiled and len(self._compiled) < _MOST_SHAPES:
-            self._compiled[key] = torch_internals.compile_backend(_BACKEND)(self._graph, list(inputs))
+            self._compiled[key] = self._compiler(self._graph, list(inputs))
             if len(self._compiled) == _MOST_SHAPES:
                 warnings.warn(
                     f"A graph has been compiled for {_MOST_SHAPES} shapes or values of its numbers, and runs uncompiled"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -187,35 +187,17 @@ def compile_backend(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
-def allow_recompilations(count: int) -> AbstractContextManager[Any]:
-    config = torch._dynamo.config
-    patch: AbstractContextManager[Any] = config.patch(
-        recompile_limit=max(count, config.recompile_limit),
-        accumulated_recompile_limit=max(count, config.accumulated_recompile_limit),
-    )
-    return patch
-
-
-def guard_on_module_hooks() -> AbstractContextManager[Any]:
-    """By default, compiled code skips a hook that was added after it was traced."""
-    patch: AbstractContextManager[Any] = torch._dynamo.config.patch(skip_nnmodule_hook_guards=False)
-    return patch
-
-
-def compile_backward_without_autocast() -> AbstractContextManager[Any]:
-    """By default the backward pass is traced under the forward pass's autocast."""
-    import torch._functorch.config
-
-    patch: AbstractContextManager[Any] = torch._functorch.config.patch(backward_pass_autocast="off")
-    return patch
-
-
 # Modules, tensors and optimizers
+
+
+class _Route(partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # a LightningModule or an RNN copies all its attributes, unlike other modules
 
 
 def route_calls(module: nn.Module, function: Callable[..., Any] | None) -> None:
     """Have `function` take the module's calls. This is the slot of `Module.compile`, which is not saved or copied."""
-    module._compiled_call_impl = function
+    module._compiled_call_impl = None if function is None else _Route(function)
 
 
 def is_routed(module: nn.Module) -> bool:
@@ -246,6 +228,11 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def module_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return [hook for kind in MODULE_HOOKS for hook in getattr(module, kind).values()]
+
+
+def global_module_hooks() -> list[Callable[..., Any]]:
+    """List the hooks that run for every module."""
+    return [hook for kind in MODULE_HOOKS for hook in getattr(nn.modules.module, f"_global{kind}").values()]
 
 
 def has_load_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:

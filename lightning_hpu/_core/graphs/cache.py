@@ -13,7 +13,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.graphs import replay_safety
 from lightning_hpu._core.graphs.host_draws import HostGenerators
 from lightning_hpu._core.graphs.replay import RecordedCall
@@ -66,6 +66,8 @@ class GraphCache:
         wanted = module in self._calls and self._enabled[torch.is_grad_enabled()]
         if self.paused or self._is_capturing or not wanted or torch_internals.has_saved_tensor_hooks():
             return run()
+        if not all(map(bridge.owns, torch_internals.global_module_hooks())):
+            return run()
         self._forget_if_moved(module)
         if module not in self._calls:
             return run()
@@ -103,12 +105,13 @@ class GraphCache:
             self._reject([module], "keeps getting new tensors (write `tensor.copy_(x)` for `tensor.data = x`)")
 
     def _try(self, module: nn.Module, key: Hashable, run: Any, inputs: Sequence[Tensor]) -> Any:
-        self._calls[module][key] = []
         with (
             self._generators.watch(partial(self._reject, [module])),
             replay_safety.watch_operators(lambda reason: self._reject(self._on_trial, reason)),
         ):
             result, obstacle = replay_safety.run_and_check(module, partial(self._run_within_trial, module, run), inputs)
+        if module in self._calls:  # only now, since a trial that has raised shows nothing
+            self._calls[module][key] = []
         if sum(not calls for calls in self._calls.get(module, {}).values()) > _MOST_TRIALS:
             obstacle = "gets a new shape or constant in every call"
         if obstacle:

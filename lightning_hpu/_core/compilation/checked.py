@@ -1,0 +1,130 @@
+"""Compiles a traced graph at its first call, and uses the result only once it has agreed with the plain operators.
+
+A graph is a function of tensors alone: it holds no Python, no hook and no collective. So it can be tried without anyone
+noticing, and a rank on which it runs uncompiled stays in step with the others.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, fx
+
+from lightning_hpu._core import compile_backend, kernels, torch_internals
+from lightning_hpu._core.compilation import _internals, trial
+from lightning_hpu._core.compilation.backward import Backward
+
+
+class _Thread(threading.local):
+    """What the graphs must know of the call that they are a part of."""
+
+    warn: Callable[[str], None]  # names the running region
+    expects_second_derivative = False
+
+
+thread = _Thread()
+_MOST_TRIALS = 3  # that the plain operators do not survive
+_graphs: WeakValueDictionary[Hashable, "_Graph"] = WeakValueDictionary()
+
+
+def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Serve as Dynamo's backend for regions."""
+    return compile_backend.compile_around_faults(graph, inputs, _at_first_call)
+
+
+def summary(error: Exception) -> str:
+    """Return the first line of an error's message."""
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
+def _at_first_call(traced: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
+    graph: _Graph | None = None
+
+    def run(*inputs: Any) -> Any:
+        nonlocal graph
+        if graph is None:  # blocks that know their place in the model are traced apart, but give equal graphs
+            graph = _graphs.setdefault(_identity(traced, inputs), _Graph(traced))
+        return graph(inputs)
+
+    return run
+
+
+class _Graph:
+    def __init__(self, traced: fx.GraphModule) -> None:
+        self._plain = traced
+        self._compiled: Callable[..., Any] | None = None
+        self._fault: str | None = None
+        self._trials = 0
+
+    def __call__(self, inputs: Sequence[Any]) -> Any:
+        if self._compiled is None and self._fault is None:
+            self._try(inputs)
+        if self._fault is not None:
+            thread.warn(f"runs uncompiled, which is slower on a card, because {self._fault}")
+        if self._compiled is None or self._is_needed_again():
+            return self._plain.forward(*inputs)
+        outputs = self._compiled(*inputs)
+        self._backward.attach(inputs, outputs)
+        return outputs
+
+    def _is_needed_again(self) -> bool:
+        """Whether another graph or the plain operators will have to repeat this call, and could not."""
+        if self._effects.draws and torch_internals.is_in_reentrant_checkpoint():
+            return True
+        is_expected = thread.expects_second_derivative and not torch_internals.has_saved_tensor_hooks()
+        return is_expected and not self._effects.is_repeatable
+
+    def _try(self, inputs: Sequence[Any]) -> None:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if any(map(torch_internals.is_transformed, tensors)):  # their collectives would lie within the graph
+            self._fault = "it works on sharded tensors."
+            return
+        attempt = trial.Trial(inputs)
+        try:
+            expected = attempt.run_plainly(self._plain)
+        except Exception as error:  # the real call will raise it, unless it came from the backward pass
+            self._trials += 1
+            if self._trials == _MOST_TRIALS:
+                self._fault = f"it cannot be checked: {summary(error)}"
+            return
+        try:
+            with _internals.backward_without_autocast():
+                compiled, actual = attempt.check(self._plain, expected, compile_backend.compile_as_it_is)
+        except trial.MismatchError as error:
+            self._fault = f"its compiled graph differs from plain eager mode in {error}."
+        except Exception as error:
+            self._fault = f"it failed to compile: {type(error).__name__}: {summary(error)}"
+        else:
+            self._compiled, self._effects = compiled, attempt.effects
+            self._backward = Backward(self._plain, expected.wiring, actual.wiring, attempt.effects.is_repeatable)
+
+
+def _identity(traced: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
+    """Return what two graphs have in common if one can stand for the other."""
+    nodes = list(traced.graph.nodes)
+    if any(node.op in ("get_attr", "call_module") for node in nodes) or not all(isinstance(x, Tensor) for x in inputs):
+        return traced
+    if any(torch_internals.is_transformed(x) or x.layout != torch.strided for x in inputs):
+        return traced
+    places = {node: (Ellipsis, "node", place) for place, node in enumerate(nodes)}
+    calls = [
+        (node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), places.__getitem__)))
+        for node in nodes
+        if node.op != "placeholder"
+    ]
+    memory = [torch_internals.storage_key(x) for x in inputs]
+    first_users = {key: place for place, key in reversed(list(enumerate(memory)))}
+    layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype, x.device, x.requires_grad) for x in inputs]
+    modes = (
+        *(torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in ("hpu", "cpu")),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        *torch_internals.attention_backends(),
+        repr(kernels.settings),
+        torch_internals.compile_backend("hpu_backend"),
+    )
+    return *calls, *layouts, *map(first_users.get, memory), modes

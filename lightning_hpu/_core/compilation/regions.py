@@ -1,0 +1,240 @@
+"""Routes the calls of a model's modules through compiled code, in parts that are as large as they can be.
+
+A region is traced as one graph or not at all. Tracing runs none of its Python, so if it fails the module can still run
+as usual, with each side effect once and with its own errors. Its parts are then tried in its place.
+"""
+
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_hpu._core import compile_backend, kernels, torch_internals
+from lightning_hpu._core.compilation import _internals, checked, choice
+
+_TRACED_AT_ONCE, _MOST_TRACES = 8, 64
+_CALLS_PER_TRACE = 16  # each further trace is earned by so many calls of compiled code
+_TRACES_OF_A_STEP = 256  # whoever adds a step of their own has bounded its shapes
+_NOT_TRACED = object()
+
+
+class _Thread(threading.local):
+    is_within_model = False
+    # Set while a region runs with all its parts uncompiled: whether that began within a checkpoint.
+    plain_in_checkpoint: bool | None = None
+    warnings = 0
+
+
+_thread = _Thread()
+
+
+class CompiledRegions:
+    """Compiles the model's parts in place: state-dict keys stay plain, and copies of the model are not compiled."""
+
+    _last_settings = kernels.Settings()
+
+    def __init__(self, model: nn.Module) -> None:
+        compile_backend.set_bridge_defaults()
+        if kernels.settings != CompiledRegions._last_settings:
+            CompiledRegions._last_settings = kernels.settings
+            torch.compiler.reset()  # Dynamo cannot know that its graphs hold other kernels
+        self._routed: list[nn.Module] = []
+        self._kinds: dict[Hashable, _Kind] = {}
+        self.add_model(model)
+
+    def add_model(self, model: nn.Module) -> None:
+        """Compile the model's repeated blocks, and the largest parts around them."""
+        for name, module, is_whole in choice.candidates(model):
+            self._add(module, name, _TRACED_AT_ONCE if is_whole else 0)
+
+    def add(self, region: nn.Module) -> None:
+        """Compile this module as a whole."""
+        self._add(region, "", _TRACES_OF_A_STEP)
+
+    def remove(self) -> None:
+        """Let all modules run as usual again."""
+        for module in self._routed:
+            torch_internals.route_calls(module, None)
+
+    def _add(self, module: nn.Module, name: str, traces: int) -> None:
+        if torch_internals.is_routed(module):
+            return
+        call: Callable[..., Any] = partial(torch_internals.call_unrouted, module)
+        if traces:
+            key = choice.kind_of(module)
+            if key not in self._kinds:
+                self._kinds[key] = _Kind(key, traces)
+            call = _Region(module, name or type(module).__name__, self._kinds[key])
+        torch_internals.route_calls(module, partial(_route, module, call))
+        self._routed.append(module)
+
+
+def _route(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # as a part of a larger graph
+        return torch_internals.call_unrouted(module, *args, **kwargs)
+    if getattr(module.forward, "__name__", "") == "wrapped_forward":  # how Lightning sends a step through a wrapper
+        return torch_internals.call_unrouted(module, *args, **kwargs)
+    return _enter(call, args, kwargs)
+
+
+@torch_internals.hidden_from_dynamo
+def _enter(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call. If it is the model's outermost, note whether its input is marked as for a gradient penalty."""
+    if _thread.is_within_model:
+        return call(*args, **kwargs)
+    _thread.is_within_model = True
+    checked.thread.expects_second_derivative = any(
+        type(x) is Tensor and x.requires_grad and x.is_leaf for x in (*args, *kwargs.values())
+    )
+    try:
+        return call(*args, **kwargs)
+    finally:
+        _thread.is_within_model = checked.thread.expects_second_derivative = False
+
+
+class _Kind:
+    """What the regions that are built alike share: their traces, the limit on those, and one warning."""
+
+    def __init__(self, key: Hashable, traces: int) -> None:
+        self.run, self.trace = _functions(key)
+        self.regions: list[_Region] = []
+        self.shapes: set[Hashable] = set()  # of the arguments that were traced
+        self.is_closed = self._is_named = False
+        self._traces = traces
+
+    def may_trace(self, asking: "_Region", shapes: Hashable) -> bool:
+        """Whether compiled code has been used often enough to be worth one more trace."""
+        first = max(self.regions, key=lambda region: region.traces)  # the others use what this one has traced
+        if asking.traces < first.traces and shapes in self.shapes:
+            return True
+        earned = min(_TRACED_AT_ONCE + first.calls // _CALLS_PER_TRACE, _MOST_TRACES)
+        return first.traces < max(self._traces, earned)
+
+    def warn(self, name: str, message: str) -> None:
+        _thread.warnings += 1
+        if not self._is_named:
+            self._is_named = True
+            warnings.warn(f"`{name}` {message}", stacklevel=1)
+
+
+class _Region:
+    """Takes the calls of one module. Its hooks run as Python, around the compiled `forward`."""
+
+    def __init__(self, module: nn.Module, name: str, kind: _Kind) -> None:
+        self._module, self._kind, self._warn = module, kind, partial(kind.warn, name)
+        self.traces = self.calls = 0
+        self._had_hooks_within = False
+        kind.regions.append(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module
+        if _internals.is_watched() or _thread.plain_in_checkpoint == torch_internals.has_saved_tensor_hooks():
+            return torch_internals.call_unrouted(module, *args, **kwargs)
+        if not _internals.has_hooks(module):
+            return self._forward(*args, **kwargs)
+        own = vars(module).get("forward")
+
+        def put_back() -> None:
+            if vars(module).get("forward") is forward:
+                del vars(module)["forward"]
+                vars(module).update({} if own is None else {"forward": own})
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            put_back()
+            return self._forward(*args, **kwargs)
+
+        vars(module)["forward"] = forward
+        try:
+            return torch_internals.call_unrouted(module, *args, **kwargs)
+        finally:
+            put_back()
+
+    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module, kind = self._module, self._kind
+        is_checkpointed = torch_internals.has_saved_tensor_hooks()
+        if is_checkpointed and torch_internals.current_backward_pass() == -1:
+            self._had_hooks_within = _has_hooks_within(module)
+        if is_checkpointed and self._had_hooks_within:  # both runs of a checkpoint must take one path
+            return module.forward(*args, **kwargs)
+
+        checked.thread.warn = self._warn
+        if (result := kind.run(module, args, kwargs)) is not _NOT_TRACED:
+            self.calls += 1
+            return result
+        if _has_hooks_within(module):  # a traced hook would see tensors that gradients do not pass through
+            return module.forward(*args, **kwargs)
+        if any(map(_is_growing_cache, (*args, *kwargs.values()))):
+            return self._run_in_parts("gets a cache that grows with each token (a static one does not)", args, kwargs)
+        shapes = tuple(x.shape for x in torch_internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        if not kind.may_trace(self, shapes):
+            kind.is_closed |= is_checkpointed
+            if shapes in kind.shapes:
+                return self._run_in_parts("keeps getting new Python values", args, kwargs)
+            self._warn("keeps getting new shapes, and runs uncompiled for them. Pad its inputs to a few shapes.")
+            with _parts_uncompiled():
+                return module.forward(*args, **kwargs)
+        if kind.is_closed:
+            return module.forward(*args, **kwargs)
+
+        try:
+            with _internals.tracing_whole():
+                result = kind.trace(module, args, kwargs)
+        except Exception as error:
+            if any(frame.f_code.co_name == _traced.__name__ for frame, _ in traceback.walk_tb(error.__traceback__)):
+                raise  # it was running, and no longer being traced
+            obstacle = f"cannot be traced as one graph ({checked.summary(error)})"
+        else:
+            if result is _NOT_TRACED:  # compilation is turned off
+                return module.forward(*args, **kwargs)
+            self.traces += 1
+            kind.shapes.add(shapes)
+            return result
+        result = self._run_in_parts(obstacle, args, kwargs)  # which raises if the fault is the caller's
+        kind.is_closed = True
+        return result
+
+    def _run_in_parts(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run `forward` as Python, and name the module unless one of its parts turns out to be the cause."""
+        before = _thread.warnings
+        result = self._module.forward(*args, **kwargs)
+        if _thread.warnings == before:
+            self._warn(f"{reason}, so it runs as Python. Its parts are compiled where they can be.")
+        return result
+
+
+def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
+
+
+@cache  # for the whole process, so that a second run traces nothing
+def _functions(kind: Hashable) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return a function that runs what has been traced for this kind of region, and one that traces."""
+    function = FunctionType(_traced.__code__.replace(), globals())  # Dynamo keeps its traces with the code
+    return _internals.only_if_traced(function), torch.compile(function, backend=checked.backend, dynamic=False)
+
+
+def _has_hooks_within(module: nn.Module) -> bool:
+    return any(_internals.has_hooks(part) for part in module.modules() if part is not module)
+
+
+def _is_growing_cache(value: Any) -> bool:
+    """Whether this is one of Transformers' dynamic caches, in a step of decoding."""
+    is_dynamic = getattr(value, "is_compileable", True) is False
+    return is_dynamic and not torch.is_grad_enabled() and getattr(value, "is_initialized", True)
+
+
+@contextmanager
+def _parts_uncompiled() -> Iterator[None]:
+    """Keep the regions within from compiling, except in a checkpoint that begins within, whose rerun is outside."""
+    before, _thread.plain_in_checkpoint = _thread.plain_in_checkpoint, torch_internals.has_saved_tensor_hooks()
+    try:
+        yield
+    finally:
+        _thread.plain_in_checkpoint = before
