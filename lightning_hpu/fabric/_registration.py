@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lightning_hpu._core import bridge, checkpoints, connector, random_state
 from lightning_hpu._core.patching import replace
+from lightning_hpu.diagnostics import monitor_internals
 
 from . import _internals, _loaders, strategies
 from ._lightning import (
@@ -45,6 +46,7 @@ def register() -> None:
     _loaders.install()
     replace(torch_io, "pl_load", checkpoints.load_as_in_eager_mode)
     random_state.install(fabric)
+    monitor_internals.install(fabric.utilities.throughput, (HPUPrecision,))
     replace(Fabric, "log_dict", _check_counters_and_log)
     bridge.when_loaded(_internals.repair_attribute_lookup)
 

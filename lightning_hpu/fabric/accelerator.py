@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lightning_hpu._core import bridge, cards
 from lightning_hpu._core.layers import fp8
+from lightning_hpu.diagnostics import sensors
 
 from ._lightning import Accelerator, MisconfigurationException
 
@@ -63,7 +64,8 @@ class HPUAccelerator(Accelerator):
         cards.acquire()
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
-        return dict(bridge.hpu().memory_stats())
+        """Return the statistics of the memory and, with `habana-pyhlml`, the utilisation, power and temperature."""
+        return {**bridge.hpu().memory_stats(), **sensors.read()}
 
     @override
     def teardown(self) -> None:

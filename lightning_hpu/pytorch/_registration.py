@@ -1,6 +1,7 @@
 """Makes `"hpu"` and the strategies' names known to the Trainer."""
 
 from lightning_hpu._core import connector
+from lightning_hpu.diagnostics import monitor_internals
 
 from . import strategies
 from ._internals import patches
@@ -12,9 +13,10 @@ from ._lightning import (
     OpenMPIEnvironment,
     StrategyRegistry,
     choose_environment,
+    pl,
 )
 from .accelerator import HPUAccelerator
-from .plugins import HPUPrecisionPlugin
+from .plugins import HPUDeepSpeedPrecisionPlugin, HPUPrecisionPlugin
 from .strategies.card_hooks import CardHooks
 
 
@@ -37,3 +39,4 @@ def register() -> None:
     )
     connector.install(adapter)
     patches.install()
+    monitor_internals.install(pl.callbacks.throughput_monitor, (HPUPrecisionPlugin, HPUDeepSpeedPrecisionPlugin))

@@ -67,19 +67,7 @@ def test_the_fastest_mode_wins_and_keeps_each_further_switch_that_gains():
     assert report.config == {"use_hpu_graphs": True, "use_fused_rms_norm": True}
     assert len(card.trials) == 7  # the model has no attention and no experts
     assert "2.78 times as fast as plain eager" in str(report)
-    assert str(report).splitlines()[1].split() == [
-        "plain",
-        "eager",
-        "3.0",
-        "s",
-        "1,000.00",
-        "+-",
-        "0.00",
-        "ms",
-        "0.00",
-        "MB",
-        "reference",
-    ]
+    assert "plain eager 3.0 s 1,000.00 +- 0.00 ms 0.00 MB reference" in " ".join(str(report).split())
     never = {"use_fused_adam", "autocast_policy", "non_blocking_data_copy"}
     assert not any(never & trial.switches.keys() for trial in card.trials)
 

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -7,9 +8,11 @@ from typing_extensions import override
 
 from lightning_hpu._core import bridge
 from lightning_hpu.data import StaticBatch
+from lightning_hpu.diagnostics import cards
 
 from .._internals import is_logging_step, log_numbers
 from .._lightning import Callback, LightningModule, Trainer, extract_batch_size
+from ._flops import BatchFlops
 
 
 class ThroughputMeter(Callback):
@@ -24,7 +27,9 @@ class ThroughputMeter(Callback):
 
     Attributes:
         summary: `samples_per_second`, `warmup_seconds` and, on an HPU, `compilations` and `compile_seconds`, as of
-            the last logging step or the end of the run.
+            the last logging step or the end of the run. On a card whose peak for the precision is published, it also
+            has `flops_per_second` of one card, and `share_of_peak_flops`. The FLOPs are the module's `flops_per_batch`,
+            or else those that are counted in the first training batch.
     """
 
     def __init__(
@@ -35,11 +40,15 @@ class ThroughputMeter(Callback):
         self.warmup_steps, self.unit = warmup_steps, unit
         self.summary: dict[str, float] = {}
         self._count_samples = count_samples or _real_samples
+        self._batch_flops = BatchFlops()
 
     def _start(self, trainer: Trainer, batches_per_step: int) -> None:
         self.summary = {}
         self._warmup_left = self.warmup_steps * batches_per_step
-        self._samples, self._seconds = 0, 0.0
+        self._samples, self._seconds, self._flops = 0, 0.0, 0.0
+        is_on_card = trainer.strategy.root_device.type == "hpu"
+        self._peak = cards.peak_flops(cards.product_type(trainer.precision)) if is_on_card else None
+        self._batch_flops = BatchFlops()
         self._since: float | None = _now(trainer)
 
     def _pause(self, trainer: Trainer) -> None:
@@ -50,6 +59,8 @@ class ThroughputMeter(Callback):
     def _count(self, trainer: Trainer, batch: Any) -> None:
         if not self._warmup_left:
             self._samples += self._count_samples(batch)
+            if self._peak:
+                self._flops += self._batch_flops.of(batch, trainer.lightning_module)
             return
         self._warmup_left -= 1
         if not self._warmup_left:
@@ -64,6 +75,11 @@ class ThroughputMeter(Callback):
         device = trainer.strategy.root_device
         if samples := int(trainer.strategy.reduce(torch.tensor(self._samples, device=device), reduce_op="sum")):
             self.summary[f"{self.unit}_per_second"] = samples / self._seconds
+        if samples and self._peak:
+            flops = float(trainer.strategy.reduce(torch.tensor(self._flops, device=device), reduce_op="sum"))
+            if flops and math.isfinite(flops):
+                rate = self.summary["flops_per_second"] = flops / trainer.world_size / self._seconds
+                self.summary["share_of_peak_flops"] = rate / self._peak
         if device.type == "hpu":
             self.summary["compilations"], self.summary["compile_seconds"] = bridge.compilations()
         self._since = perf_counter()
@@ -73,9 +89,19 @@ class ThroughputMeter(Callback):
         self._start(trainer, trainer.accumulate_grad_batches)
 
     @override
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        if self._peak:
+            self._batch_flops.start_batch(trainer, batch)
+
+    @override
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._batch_flops.end_batch()
+
+    @override
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        self._batch_flops.end_batch()
         self._count(trainer, batch)
         if is_logging_step(trainer):
             self._summarise(trainer)
@@ -93,6 +119,7 @@ class ThroughputMeter(Callback):
 
     @override
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._batch_flops.end_batch()  # a batch-start hook can end the epoch
         self._summarise(trainer)
 
     @override
