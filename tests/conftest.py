@@ -7,6 +7,7 @@ import warnings
 
 # Threads do not survive a fork, and the ranks would fight over the cores.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false", GLOO_SOCKET_IFNAME="lo")
+os.environ["LIGHTNING_HPU_RECIPE_CACHE"] = "0"  # it lies in the home folder
 for name in (
     "LIGHTNING_HPU_EMULATE",
     "LIGHTNING_HPU_EMULATE_CARD",

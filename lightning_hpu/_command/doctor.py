@@ -86,7 +86,8 @@ def without_secrets(text: str, env: Mapping[str, str]) -> str:
 
 
 def _wrap(head: str, text: str) -> list[str]:
-    return textwrap.wrap(text, 110, initial_indent=head, subsequent_indent=" " * len(head), break_long_words=False)
+    wrapper = textwrap.TextWrapper(110, head, " " * len(head), break_long_words=False, break_on_hyphens=False)
+    return wrapper.wrap(text)
 
 
 def _probe(env: Mapping[str, str]) -> dict[str, Any]:
@@ -144,6 +145,8 @@ def _software(facts: dict[str, Any], env: Mapping[str, str]) -> Iterator[Row]:
     if "lazy" in facts:
         why = f"{MODE}={env[MODE]}" if MODE in env else "the bridge's default"
         yield Row("mode", f"lazy, for HPU graphs ({why})" if facts["lazy"] else f"eager, for torch.compile ({why})")
+    if "recipes" in facts:
+        yield Row("recipes", facts["recipes"])
     if _version("lightning-habana"):
         yield Row("software", "lightning-habana is installed too, and claims the same names", "Uninstall it.")
 

@@ -16,12 +16,13 @@ def probe() -> None:
         importlib.import_module("habana_frameworks.torch")
     tell(stage="plugin")
     from lightning_hpu import emulator
-    from lightning_hpu._core import bridge
+    from lightning_hpu._core import bridge, recipe_cache
+    from lightning_hpu._core.cards import kind
     from lightning_hpu.emulator import cards
 
     if bridge.is_installed():
         tell(stage="bridge")
-        tell(lazy=bridge.is_lazy(), cards=bridge.card_count())
+        tell(lazy=bridge.is_lazy(), cards=bridge.card_count(), recipes=recipe_cache.describe(kind()))
     if emulator.is_active():
         tell(emulated=True, busy=[cards.is_busy(module) for module in range(cards.installed)])
     tell(stage="done")

@@ -1,6 +1,7 @@
 """The vendor's bridge, `habana_frameworks`. No other module of the plugin imports it."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import sys
@@ -54,6 +55,15 @@ def load() -> Any:
                 " Gaudi software."
             ) from error
     return sys.modules[_PACKAGE]
+
+
+@cache
+def version() -> str:
+    """Return the release of the bridge, or nothing if it was not installed as a package."""
+    try:
+        return importlib.metadata.version("habana-torch-plugin")
+    except importlib.metadata.PackageNotFoundError:
+        return ""
 
 
 def when_loaded(action: Callable[[], None]) -> None:
@@ -134,6 +144,12 @@ def may_force_tanh_gelu() -> bool:
         return bool(load().internal.bridge_config.get_pt_hpu_force_tanh_for_gelu())
     except AttributeError:
         return True
+
+
+def may_freeze_weights() -> bool:
+    """Tell whether the script has asked for the bridge's inference mode, or this is a release that cannot be asked."""
+    quantization = sys.modules.get(f"{_PACKAGE}.core.quantization")
+    return quantization is not None and vars(quantization).get("_set_env") != 1
 
 
 def mark_step() -> None:

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, recipe_cache
 
 CARD = torch.device("hpu", 0)  # a process drives one card, and always calls it 0
 MODULE_ID = "HLS_MODULE_ID"
@@ -96,6 +97,7 @@ def take(modules: list[int] | None, local_rank: int, local_size: int) -> None:
 
 def acquire() -> None:
     """The bridge then holds the card until the process ends."""
+    keep_recipes()
     try:
         _initialize()
     except RuntimeError as error:
@@ -104,6 +106,21 @@ def acquire() -> None:
             f"Could not acquire {card}: it is busy or absent, and a card serves one process at a time. See who"
             f" holds it with `hl-smi`, or choose other cards with {VISIBLE_MODULES}. The bridge said: {error}"
         ) from None
+
+
+def keep_recipes() -> None:
+    """Have the card that this process will acquire keep its compiled recipes on disk."""
+    if not is_held():
+        recipe_cache.prepare(kind())
+
+
+def kind() -> str:
+    """Return the PCI device ids of this host's cards. To ask the bridge for their name would acquire one."""
+    with suppress(OSError):
+        vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+        ours = (vendor for vendor in vendors if vendor.read_text().strip() == _HABANA_PCI_VENDOR)
+        return " ".join(sorted({vendor.with_name("device").read_text().strip() for vendor in ours}))
+    return ""
 
 
 def _initialize() -> None:
@@ -137,8 +154,7 @@ def host_has_card() -> bool:
         return False
     if bridge.card_count():
         return True
-    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
-    if any(vendor.read_text().strip() == _HABANA_PCI_VENDOR for vendor in vendors):
+    if kind():
         raise MisconfigurationException(_NO_CARD)
     rank_zero_warn(_NO_CARD)
     return False

@@ -111,6 +111,7 @@ def _set_parallel_devices_and_init_accelerator(adapter: Adapter, connector: Any,
         stock()
         return
     cards.require_card()
+    cards.keep_recipes()  # a script may use the card before its run starts
     _require_hpu_strategy(adapter, connector._strategy_flag)
     is_single = _is_a(adapter, connector._strategy_flag, adapter.single_strategy)
     if connector._devices_flag == "auto" and (is_single or _IS_INTERACTIVE):

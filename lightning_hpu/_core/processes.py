@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, recipe_cache
 from lightning_hpu._core.cards import MODULE_ID
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ class ProcessError(RuntimeError):
 def for_ranks(environment: Mapping[str, str], count: int) -> list[dict[str, str]]:
     """Make an environment for each rank of a new job on this host."""
     shared = {name: value for name, value in environment.items() if name not in _OF_A_JOB}
+    shared[recipe_cache.SWITCH] = "0"  # a trial counts its compilations, and leaves no files
     if count == 1:
         return [shared]
     with socket.socket() as probe:

@@ -10,6 +10,7 @@ import torch
 from lightning_hpu import _command
 from lightning_hpu._command import doctor, selftest
 from lightning_hpu._selftest.cases import Case
+from lightning_hpu.emulator.build import core_library
 from tests.processes import ROOT, finish, start
 
 HEALTHY = {"stage": "done", "torch": "2.9.0+hpu_1.23.0", "lazy": False, "cards": 2}
@@ -60,7 +61,13 @@ def test_it_answers_when_torch_itself_is_broken():
 def test_it_tells_free_emulated_cards_from_busy_ones():
     torch.hpu.init()
     del os.environ["HLS_MODULE_ID"]
-    output = run_command(faulty=False)
+    output = run_command(
+        faulty=False,
+        LIGHTNING_HPU_RECIPE_CACHE="1",
+        XDG_CACHE_HOME=str(Path("cache").absolute()),
+        TORCH_EXTENSIONS_DIR=str(core_library().parent.parent),
+    )
+    assert "/cache/lightning_hpu-recipes-" in output and not Path("cache").exists()
     assert "2 emulated; free modules: 0; busy: 1" in output
     assert "lazy, for HPU graphs (PT_HPU_LAZY_MODE=1)" in output
 
@@ -130,7 +137,7 @@ def test_no_secret_is_shown(bridge):
     settings = {"HABANA_LOGS": "/var/log/habana", "PT_HPU_ANY_SWITCH": "true", "LD_LIBRARY_PATH": "/usr/lib/habanalabs"}
     output = run_command(faulty=True, **SECRETS, **settings)
     assert "up-" not in output and CLEANED in output
-    assert "HABANA_LOGS=/var/log/habana HABANA_VAULT_TOKEN=(hidden) PT_HPU_ANY_SWITCH=true" in output
+    assert "HABANA_LOGS=/var/log/habana HABANA_VAULT_TOKEN=(hidden)" in output and "PT_HPU_ANY_SWITCH=true" in output
 
 
 def test_the_self_test_shows_no_secret_that_a_case_has_printed(monkeypatch, capfd):

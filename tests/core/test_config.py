@@ -131,11 +131,12 @@ def test_run_gives_its_settings_to_every_rank_of_a_script_without_the_plugin():
 def test_recommended_reaches_a_new_process_in_place_of_a_file(monkeypatch, capsys):
     def execve(program, arguments, variables):
         monkeypatch.setenv(VARIABLE, variables[VARIABLE])
-        return 0
+        sys.exit()
 
     monkeypatch.setattr(os, "execve", execve)
     Path("train.py").touch()
-    _command.main(["run", "--recommended", "train.py"])
+    with pytest.raises(SystemExit):
+        _command.main(["run", "--recommended", "train.py"])
     assert SingleHPUStrategy().gaudi_config == GaudiConfig.recommended()
     with pytest.raises(SystemExit):
         _command.main(["check", "--recommended", "--gaudi-config", ".", "train.py"])
