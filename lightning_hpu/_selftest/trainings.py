@@ -115,5 +115,7 @@ def cases() -> Iterator[Case]:
     }.items():
         yield _case(f"switch/{name}", modes, switches={name: True})
     yield _case("switch/use_fused_clip_norm", BOTH, switches={"use_fused_clip_norm": True}, gradient_clip_val=_CLIP)
+    recommended = config.changes(GaudiConfig.recommended())
+    yield _case("switch/recommended", BOTH, switches=recommended, gradient_clip_val=_CLIP)
     lists = {"autocast_bf16_ops": ["linear", "tanh"], "autocast_fp32_ops": ["mse_loss"]}
     yield _case("switch/autocast_ops", BOTH, switches=lists, precision="bf16-mixed")
