@@ -21,6 +21,7 @@ from lightning_hpu._core import bridge
 from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.config import GaudiConfig
 from lightning_hpu._core.kernels import attention, attention_check
+from lightning_hpu._core.layers import experts_kernel
 from lightning_hpu._core.parallel.zero.parallelism import ZeRO
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Graphs
@@ -51,6 +52,7 @@ class Estimating:
         repair = DeviceRepair(lambda kind, message: self.replaced(kind, message, ""))
         repair.replace_cuda_calls()
         attention.measure_with(self._measure_attention)
+        experts_kernel.only_count()
         replace(Tensor, "backward", self._backward)
         register_optimizer_step_post_hook(lambda optimizer, *_: self._optimizers.setdefault(optimizer))
         modes = without_values.WithoutValues(runner.locator), repair, ShortRuns(runner, self)

@@ -171,11 +171,18 @@ def cpu_fallbacks() -> dict[str, int]:
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    recompute: bool = True,
 ) -> Tensor:
-    """With the exact softmax, and with scores that are worked out again in the backward pass."""
+    """Attend with the exact softmax. The backward pass works the scores out again, or else they are kept for it."""
     kernel = _part("hpex.kernels").FusedSDPA
-    output: Tensor = kernel.apply(query, key, value, mask, dropout, is_causal, scale, "None", True)
+    output: Tensor = kernel.apply(query, key, value, mask, dropout, is_causal, scale, "None", recompute)
     return output
 
 

@@ -172,7 +172,8 @@ class Runtime:
     def apply(self, model: nn.Module | None = None, optimizers: Sequence[Optimizer] = ()) -> None:
         """Apply the switches to a model that is on the card, and to optimizers, which may also come later."""
         switches = self.config
-        kernels.configure(kernels.Settings(switches.use_fused_attention, switches.autocast_policy == "safe"))
+        is_safe = switches.autocast_policy == "safe"
+        kernels.configure(kernels.Settings(switches.use_fused_attention, is_safe, switches.recompute_attention))
 
         if model is not None and model not in self.models:
             self.models.add(model)

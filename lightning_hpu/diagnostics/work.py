@@ -88,10 +88,11 @@ def _flops(operator: Any, arguments: tuple[Any, ...], results: tuple[Any, ...]) 
         return 0
     if name == "fp8_gemm_v2":
         return 2 * results[0].numel() * arguments[0].shape[-2 if arguments[1] else -1]
-    if name.startswith("sdpa_recomp"):  # the backward pass works the scores out again
+    if name.startswith("sdpa_"):
         is_backward = name.endswith("bwd")
         query, key, value = arguments[is_backward : is_backward + 3]
-        widths = query.shape[-1] * (3 if is_backward else 1) + value.shape[-1] * (2 if is_backward else 1)
+        widths = (query.shape[-1] + value.shape[-1]) * (2 if is_backward else 1)
+        widths += query.shape[-1] * (name == "sdpa_recomp_bwd")  # it works the scores out again
         return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * widths
     if name.startswith("mixture_of_experts"):  # the backward pass runs the chosen experts again
         is_backward = name.endswith("bwd")

@@ -1,6 +1,7 @@
 """Attention on a card gives the CPU's result and gradients, with the fused kernel wherever that can."""
 
 import copy
+import inspect
 import itertools
 import math
 import random
@@ -15,10 +16,11 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel
+from transformers.integrations import sdpa_attention
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy
-from lightning_hpu._core import bridge
-from lightning_hpu._core.kernels import attention_inputs, attention_recipes
+from lightning_hpu._core import bridge, kernels
+from lightning_hpu._core.kernels import attention, attention_inputs, attention_recipes
 from lightning_hpu.emulator import counts
 from lightning_hpu.utilities import attention_calls
 from tests.models import Regression, loader, trainer
@@ -91,6 +93,80 @@ def test_layers_share_a_mask_until_it_changes():
     assert len(kept) == 1
     torch.testing.assert_close(outputs[2].cpu(), attend(*tensors, mask))
     torch.testing.assert_close(attend(query, key, value, on_card.neg_()).cpu(), attend(*tensors, -mask))
+
+
+def record_kernel(monkeypatch):
+    """Return a list that gets the arguments of each call."""
+    calls, stock = [], bridge.fused_attention
+    monkeypatch.setattr(bridge, "fused_attention", lambda *given: calls.append(given) or stock(*given))
+    return calls
+
+
+def test_packed_rows_reach_the_kernel_with_grouped_keys_and_one_mask_for_each_kind_of_layer(lazy, monkeypatch):
+    def gradient(net):
+        output = net(ids.to(net.device), position_ids=positions.to(net.device), use_cache=False).last_hidden_state
+        return torch.autograd.grad(output.sin().sum(), net.get_input_embeddings().weight)
+
+    torch.manual_seed(0)
+    model = AutoModel.from_config(tiny_config("gemma3_text", {}), attn_implementation="sdpa")
+    ids, positions = torch.randint(4, 24, (2, 16)), torch.arange(16) % torch.tensor([[9], [11]])
+    on_card = copy.deepcopy(model).to("hpu").train()
+    on_card.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(gradient(on_card), gradient(model), check_device=False, atol=1e-3, rtol=1e-3)
+    calls = record_kernel(monkeypatch)
+    gradient(on_card)
+    can_group = attention.GROUPED_HEADS in inspect.getsource(sdpa_attention)  # Transformers 5.0 cannot
+    assert [(key.shape[1], mask.shape) for _, key, _, mask, *_ in calls] == [
+        (2 if can_group else 4, (2, 1, 16, 16))
+    ] * 8
+    assert len({mask.data_ptr() for _, _, _, mask, *_ in calls}) == 2
+    assert not attention_inputs.prepared_masks
+    attend(*(x.to("hpu") for x in inputs(1, 9, key_heads=2)), enable_gqa=True)
+    assert calls[-1][0].shape == (2, 2, 2, 8)  # in decoding, a key's heads are its queries
+
+
+def test_kept_scores_give_the_same_gradients_for_more_memory(lazy, monkeypatch, recwarn):
+    def held_bytes(dropout):
+        tensors = [x.to("hpu").requires_grad_() for x in inputs(64, 64)]
+        attend(*tensors, dropout_p=dropout)  # the first call is compared with the plain path
+        before, output = torch.hpu.memory_allocated(), attend(*tensors, dropout_p=dropout)
+        return torch.hpu.memory_allocated() - before - output.nbytes
+
+    def weights_of(value):
+        return attend(query, query, value, dropout_p=0.5)
+
+    torch.manual_seed(0)
+    scores = 2 * 4 * 64 * 64
+    assert held_bytes(0.1) < scores / 4
+    kernels.configure(kernels.Settings(recompute_attention=False))
+    assert [round(held_bytes(dropout) / scores) for dropout in (0.0, 0.1)] == [4, 5]
+    calls = record_kernel(monkeypatch)
+    for (queries, keys), dtype in itertools.product([(7, 7), (1, 140)], [torch.float32, torch.bfloat16]):
+        tensors, tolerance = inputs(queries, keys, 2, dtype), 1e-5 if dtype == torch.float32 else 4e-2
+        for mask, is_causal in [(None, True), *((mask, False) for mask in masks(queries, keys))]:
+            assert assert_as_on_cpu(*tensors, mask, is_causal=is_causal, enable_gqa=True, tolerance=tolerance) == [
+                "fused"
+            ]
+    if not lazy:
+        compiled = torch.compile(lambda *given: attend(*given), backend="hpu_backend", fullgraph=True)
+        assert assert_as_on_cpu(*inputs(), list(masks(5, 5))[3], function=compiled) == ["fused"]
+    query, value = torch.randn(1, 2, 8, 8).to("hpu"), torch.eye(8).expand(1, 2, -1, -1).to("hpu").requires_grad_()
+    (weights := checkpoint(weights_of, value, use_reentrant=True)).sum().backward()
+    torch.testing.assert_close(value.grad[..., 0], weights.sum(2))
+    assert not any(recompute for *_, recompute in calls)
+    with torch.no_grad():
+        weights_of(value)
+    assert calls[-1][-1]  # inference would keep them for nothing
+    assert not [warning for warning in recwarn if "attention" in str(warning.message)]
+
+
+def test_each_form_of_the_kernel_is_checked_for_itself(monkeypatch):
+    stock, tensors = bridge.fused_attention, inputs()
+    monkeypatch.setattr(bridge, "fused_attention", lambda *given: stock(*given) * (1 if given[-1] else 1.01))
+    assert assert_as_on_cpu(*tensors) == ["fused"]
+    kernels.configure(kernels.Settings(recompute_attention=False))
+    with pytest.warns(UserWarning, match=r"off by 1\.00%"):
+        assert assert_as_on_cpu(*tensors) == ["the fused kernel gave a wrong result"]
 
 
 def test_a_mask_and_causality_together():
@@ -272,8 +348,8 @@ def test_a_second_derivative_is_refused_with_a_remedy_that_works():
 
 
 def test_each_kind_of_input_is_checked_once_and_a_wrong_one_stays_plain(lazy, monkeypatch):
-    def wrong_when_causal(query, key, value, mask, dropout, is_causal, scale):
-        return stock(query, key, value, mask, dropout, is_causal, scale) * (1.01 if is_causal else 1)
+    def wrong_when_causal(query, key, value, mask, dropout, is_causal, *others):
+        return stock(query, key, value, mask, dropout, is_causal, *others) * (1.01 if is_causal else 1)
 
     stock, tensors = bridge.fused_attention, inputs()
     monkeypatch.setattr(bridge, "fused_attention", wrong_when_causal)
@@ -319,7 +395,7 @@ def test_gradients_that_are_mere_rounding_raise_no_alarm_and_the_check_draws_not
     torch.testing.assert_close((torch.get_rng_state(), torch.hpu.get_rng_state()), states)
 
 
-def test_the_switch_turns_it_off_for_the_time_of_a_run():
+def test_the_switches_hold_for_the_time_of_a_run(monkeypatch):
     def make_net():
         return nn.TransformerEncoderLayer(8, 2, 8, dropout=0.0)
 
@@ -327,6 +403,10 @@ def test_the_switch_turns_it_off_for_the_time_of_a_run():
         strategy = SingleHPUStrategy(gaudi_config=GaudiConfig(use_fused_attention=is_on))
         trainer(strategy=strategy).fit(Regression(make_net), loader())
         assert attention_calls() == calls
+    given, strategy = record_kernel(monkeypatch), SingleHPUStrategy(gaudi_config=GaudiConfig(recompute_attention=False))
+    trainer(strategy=strategy).fit(Regression(make_net), loader())
+    assert {recompute for *_, recompute in given} == {False}
+    assert kernels.settings.recompute_attention
 
 
 @pytest.mark.hpu(cards=0)

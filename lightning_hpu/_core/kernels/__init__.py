@@ -31,6 +31,7 @@ class Settings:
 
     fused_attention: bool = True
     safe_autocast: bool = True
+    recompute_attention: bool = True
 
 
 settings = Settings()
@@ -62,5 +63,5 @@ def configure(chosen: Settings) -> None:
     global settings
     settings = chosen
     if are_installed():
-        attention.is_enabled = chosen.fused_attention
+        attention.is_enabled, attention.recomputes = chosen.fused_attention, chosen.recompute_attention
         autocast.choose(safe=chosen.safe_autocast)

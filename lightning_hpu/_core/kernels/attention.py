@@ -1,5 +1,6 @@
 """Sends `scaled_dot_product_attention` to the card's fused kernel, where that gives the right result."""
 
+import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -13,13 +14,16 @@ from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.kernels import attention_check
-from lightning_hpu._core.kernels.attention_inputs import Attention, last_mask
+from lightning_hpu._core.kernels.attention_inputs import Attention, prepared_masks
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
 
 FUSED = "fused"
+# Or Transformers copies each key and value for every head that shares it, whenever there is a mask.
+GROUPED_HEADS = "TRANSFORMERS_SDPA_FORCE_GQA"
 
 is_enabled = True
+recomputes = True
 calls: Counter[str] = Counter()  # under FUSED, or under the reason for the plain path
 
 # The error as a share of the result. The vendor's own tests allow about as much, on numbers near 1.
@@ -32,6 +36,7 @@ _measure: Callable[[Attention, bool], float | None] = attention_check.largest_er
 
 
 def register(library: Library) -> None:
+    os.environ.setdefault(GROUPED_HEADS, "1")
     replace(library, "scaled_dot_product_attention", _attend, when=lambda *_, **__: is_enabled)
 
 
@@ -53,7 +58,8 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa)
+    keeps_scores = not recomputes and _has_backward(query, key, value)
+    attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa, keeps_scores)
     reason = _known_obstacle(attention) or _disagreement(attention)
     if reason == _DYNAMIC and get_proxy_mode() is None:
         return attention.plain()  # only the result's shape is wanted, and the backend may yet compile static shapes
@@ -67,6 +73,13 @@ def _attend(
     if output.requires_grad and not torch_internals.is_traced(output):
         output.register_hook(_before_backward)
     return output
+
+
+def _has_backward(*inputs: Tensor) -> bool:
+    """Both runs of a reentrant checkpoint must take one path, though the first has no gradients."""
+    if torch.is_grad_enabled() and any(x.requires_grad for x in inputs):
+        return True
+    return not torch_internals.is_traced(inputs[0]) and torch_internals.is_in_autograd_function()
 
 
 def _known_obstacle(attention: Attention) -> str | None:
@@ -94,9 +107,7 @@ def _disagreement(attention: Attention) -> str | None:
     """Compare the two paths, once for each kind of input. Within a graph no value can be read."""
     if torch_internals.is_traced(attention.query):
         return None if all(_is_right.values()) else _DISAGREES
-    is_trained = torch.is_grad_enabled() and any(x.requires_grad for x in attention.kernel_inputs())
-    # Both runs of a reentrant checkpoint must take one path, though the first has no gradients.
-    with_backward = is_trained or torch_internals.is_in_autograd_function()
+    with_backward = _has_backward(attention.query, attention.key, attention.value)
     # In lazy mode each check cuts the graph, which compiles anew.
     kind = attention.kind(with_sizes=not bridge.is_lazy()), with_backward
     if kind not in _is_right and not bridge.is_capturing():
@@ -118,7 +129,7 @@ def _warn(attention: Attention, error: float) -> None:
 
 
 def _before_backward(gradient: Tensor) -> None:
-    last_mask.clear()
+    torch_internals.after_this_backward_pass(prepared_masks.clear)  # a checkpoint needs them until then
     if torch.is_grad_enabled():
         raise RuntimeError(
             "Fused attention cannot be differentiated twice (`create_graph=True`). Run the forward pass under"

@@ -1,5 +1,6 @@
 """One call of attention, put as the card's fused kernel wants it."""
 
+from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,7 +25,8 @@ class _Tile(NamedTuple):
     sees_nothing: Tensor
 
 
-last_mask: dict[Hashable, tuple[Tensor | None, list[_Tile]]] = {}  # until the backward pass
+# Each mask with what else its tiles depend on, until a backward pass ends. Layers may take turns with several masks.
+prepared_masks: deque[tuple[Tensor, Hashable, list[_Tile]]] = deque(maxlen=4)
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Attention:
     is_causal: bool
     scale: float | None
     enable_gqa: bool
+    keeps_scores: bool = False  # for the backward pass, which would otherwise work them out again
 
     def kind(self, *, with_sizes: bool) -> Hashable:
         """Without sizes, it tells of batch and lengths only whether they are 1, and whether the scores are square."""
@@ -47,7 +50,7 @@ class Attention:
         heads_and_widths = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
         forms = [(x.dtype, x.is_contiguous(), *(size if with_sizes else size > 1 for size in x.shape)) for x in given]
         layouts = [layout(x) for x in (query, key, value) if with_sizes]
-        return self.is_causal, query.shape[2] == key.shape[2], heads_and_widths, *forms, *layouts
+        return self.is_causal, self.keeps_scores, query.shape[2] == key.shape[2], heads_and_widths, *forms, *layouts
 
     def kernel_inputs(self) -> tuple[Tensor, Tensor, Tensor]:
         return _four_dimensions(self.query), _four_dimensions(self.key), _four_dimensions(self.value)
@@ -80,18 +83,26 @@ class Attention:
             return F.scaled_dot_product_attention(*inputs, scale=self.scale, enable_gqa=self.enable_gqa)
 
     def fused(self) -> Tensor:
-        query, key, value = self.kernel_inputs()
+        query, key, _ = self.kernel_inputs()
         # The kernel's own triangle is for square scores without a mask.
         if self.mask is None and (not self.is_causal or query.shape[2] == key.shape[2]):
-            output = run_kernel(query, key, value, None, self.dropout, self.is_causal, self.scale)
+            output = self._run(query, None, self.is_causal)
         else:
             tiles, parts = self._tiles(), []
             for rows, additive, sees_nothing in tiles:
                 queries = query if len(tiles) == 1 else query[:, :, rows]
-                part = run_kernel(queries, key, value, additive, self.dropout, False, self.scale)
-                parts.append(part.masked_fill(sees_nothing, 0))  # as PyTorch
+                parts.append(self._run(queries, additive, False).masked_fill(sees_nothing, 0))  # as PyTorch
             output = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
         return output if self.query.dim() == 4 else output.view(output.shape[-self.query.dim() :])
+
+    def _run(self, query: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+        """In decoding, the heads that share a key go in as so many queries of one head, so the key is read once."""
+        _, key, value = self.kernel_inputs()
+        batch, heads, queries, width = query.shape
+        folds = queries == 1 and key.shape[1] < heads and not is_causal and (mask is None or mask.shape[1] == 1)
+        query = query.reshape(batch, key.shape[1], -1, width) if folds else query
+        output = run_kernel(query, key, value, mask, self.dropout, is_causal, self.scale, not self.keeps_scores)
+        return output.reshape(batch, heads, 1, -1) if folds else output
 
     @staticmethod
     def is_padding(additive_mask: Tensor) -> Tensor:
@@ -101,18 +112,18 @@ class Attention:
     def _tiles(self) -> list[_Tile]:
         """Prepare the mask, in as few tiles as the kernel allows. Layers with one mask share the result."""
         is_recorded = torch_internals.is_traced(self.query) or bridge.is_capturing()
-        key = None
-        if self.mask is not None and self.query.requires_grad and not (is_recorded or self.mask.is_inference()):
-            shapes = self.query.shape, self.key.shape, self.query.dtype, self.is_causal
-            key = id(self.mask), torch_internals.version(self.mask), *shapes
-        if key in last_mask:
-            return last_mask[key][1]
+        mask, key = self.mask, None
+        if mask is not None and self.query.requires_grad and not (is_recorded or mask.is_inference()):
+            shapes = len(self.kernel_inputs()[0]), self.query.shape[-2], self.key.shape[-2]
+            key = torch_internals.version(mask), layout(mask), mask.dtype, self.query.dtype, self.is_causal, shapes
+            for earlier, its_key, tiles in prepared_masks:
+                if its_key == key and torch_internals.share_memory(earlier, mask):  # each layer may take its own view
+                    return tiles
         queries = self.query.shape[-2]
         step = _MOST_MASK_BYTES // (self.key.shape[-2] * self.query.element_size())
         tiles = [self._tile(slice(start, min(start + step, queries))) for start in range(0, queries, step)]
-        if key:
-            last_mask.clear()
-            last_mask[key] = self.mask, tiles
+        if key and mask is not None:
+            prepared_masks.append((mask, key, tiles))
         return tiles
 
     def _tile(self, rows: slice) -> _Tile:

@@ -22,13 +22,20 @@ def layout(tensor: Tensor) -> Hashable:
 
 
 def run_kernel(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    recompute: bool = True,
 ) -> Tensor:
     if bridge.is_lazy() or torch_internals.is_traced(query):
-        return bridge.fused_attention(query, key, value, mask, dropout, is_causal, scale)
+        return bridge.fused_attention(query, key, value, mask, dropout, is_causal, scale, recompute)
     layouts = tuple(layout(x) for x in (query, key, value, mask) if x is not None)
     scale = tagged(query.shape[-1] ** -0.5 if scale is None else scale, layouts)
-    output = bridge.fused_attention(query, key, value, mask, dropout, is_causal, scale)
+    output = bridge.fused_attention(query, key, value, mask, dropout, is_causal, scale, recompute)
     if output.requires_grad:
         output.register_hook(_in_known_layout)
     return output

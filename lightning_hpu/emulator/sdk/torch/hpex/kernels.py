@@ -39,24 +39,28 @@ class FusedSDPA(torch.autograd.Function):
         is_grouped = q.dim() == 4 and k.shape[1] not in (1, q.shape[1])
         if is_grouped:
             q, k, v, attn_mask = _by_group(q, k, v, attn_mask)
-        _refuse_recipe_of_other_layout((ctx.settings, is_training), q, k, v, attn_mask)
-        output, *statistics = torch.ops.hpu.sdpa_recomp_fwd(
-            q, k, v, attn_mask, dropout_p, ctx.settings[2], is_causal, is_training, softmax_mode, None, "left"
-        )
+        _refuse_recipe_of_other_layout((ctx.settings, is_training, recomputes), q, k, v, attn_mask)
+        given, ctx.recomputes = (q, k, v, attn_mask, dropout_p, ctx.settings[2], is_causal), recomputes
+        if recomputes:
+            output, *kept = torch.ops.hpu.sdpa_recomp_fwd(*given, is_training, softmax_mode, None, "left")
+            kept.insert(0, attn_mask)
+        else:
+            output, *kept = torch.ops.hpu.sdpa_fwd(*given, softmax_mode, None, "left")
         ctx.output_shape = output.shape
         if is_grouped:
             output = output.flatten(1, 2)
-        # Without recomputation the card keeps all weights. Here they only take their memory.
-        weights = None if recomputes or not is_training else q.new_empty((*output.shape[:-1], k.shape[-2]))
-        ctx.save_for_backward(q, k, v, attn_mask, *statistics, output, weights)
+        ctx.save_for_backward(q, k, v, *kept, output)
         return output
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        *saved, output, _ = ctx.saved_tensors
+        *saved, output = ctx.saved_tensors
         dout, output = dout.reshape(ctx.output_shape), output.reshape(ctx.output_shape)
-        _refuse_recipe_of_other_layout(ctx.settings, dout, *saved[:4])
-        grads = torch.ops.hpu.sdpa_recomp_bwd(dout, *saved, *ctx.settings, output)
+        _refuse_recipe_of_other_layout((ctx.settings, ctx.recomputes), dout, *saved[:4])
+        if ctx.recomputes:
+            grads = torch.ops.hpu.sdpa_recomp_bwd(dout, *saved, *ctx.settings, output)
+        else:
+            grads = torch.ops.hpu.sdpa_bwd(dout, *saved, *ctx.settings[:3], output)
         return *(grad.reshape(shape) for grad, shape in zip(grads, ctx.shapes, strict=True)), *[None] * 6
 
 
