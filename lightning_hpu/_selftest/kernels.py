@@ -1,12 +1,14 @@
-"""What the emulator and the plugin assume about the card's FP8 operators, its RMSNorm and attention's recipes."""
+"""What the emulator and the plugin assume about the card's FP8 operators, its RMSNorm, its experts and its attention."""
 
 import math
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from lightning_hpu._core import bridge
+from lightning_hpu._core import bridge, compile_backend
 from lightning_hpu._core.kernels.attention_recipes import run_kernel
 from lightning_hpu._core.layers import fp8
 from lightning_hpu._core.layers.fp8 import E4M3, E5M2
@@ -65,6 +67,56 @@ def fused_rms_norm() -> None:
     result = bridge.fused_rms_norm().apply(x.to("hpu"), gamma.to("hpu"), 0.1)
     torch.testing.assert_close(result.cpu(), F.rms_norm(x, [16], gamma, 0.1), atol=1e-3, rtol=1e-3)
     expect(bridge.fused_rms_norm().apply(x.bfloat16().to("hpu"), gamma.to("hpu"), 0.1).dtype, torch.float32)
+
+
+@assumption()
+def fused_experts() -> str:
+    """In a graph, `mixture_of_experts` takes views of stacked weights, and gives the router's weights a gradient."""
+
+    def fused(table: Tensor, x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Any:
+        kernel = torch.ops.hpu.mixture_of_experts.fused_weights
+        return kernel(x, table, shares, gate_up.unbind(), down.unbind(), True, "silu", 0, len(down) - 1)
+
+    def plain(table: Tensor, x: Tensor, shares: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        gate, up = torch.einsum("th,tkih->tki", x, gate_up[table]).chunk(2, -1)
+        return torch.einsum("tk,tki,tkhi->th", shares, F.silu(gate) * up, down[table])
+
+    def results(function: Any, device: str) -> Any:
+        inputs = [x.detach().to(device).requires_grad_(has_backward) for x in given]
+        output = function(table.to(device), *inputs)
+        return output, torch.autograd.grad(output.sin().sum(), inputs) if has_backward else ()
+
+    torch.manual_seed(0)
+    has_backward = hasattr(torch.ops.hpu, "mixture_of_experts_recomp_bwd")
+    shares, table = torch.randn(24, 8).softmax(1).topk(2)
+    given = torch.randn(24, 64), shares, torch.randn(8, 64, 64) / 8, torch.randn(8, 64, 32) / 8
+    backend = compile_backend.compile_around_faults
+    in_graph = fused if bridge.is_lazy() else torch.compile(fused, backend=backend, dynamic=False, fullgraph=True)
+    torch.testing.assert_close(
+        results(in_graph, "hpu"), results(plain, "cpu"), atol=5e-3, rtol=5e-3, check_device=False
+    )
+    return "" if has_backward else "This release has no backward pass for it."
+
+
+@assumption()
+def fused_attention_kept_scores() -> None:
+    """Without recomputation, `FusedSDPA` gives the same gradients, also for grouped heads, and holds all its scores."""
+
+    def results(attend: Any, device: str) -> Any:
+        inputs = [x.detach().to(device).requires_grad_() for x in given]
+        before, output = bridge.hpu().memory_allocated(), attend(*inputs, mask.to(device))
+        bridge.mark_step()
+        bridge.hpu().synchronize()
+        held.append(bridge.hpu().memory_allocated() - before)
+        return output, torch.autograd.grad(output.sin().sum(), inputs)
+
+    torch.manual_seed(0)
+    given, mask = [torch.randn(2, heads, 512, 16) for heads in (4, 2, 2)], torch.randn(2, 1, 1, 512)
+    held: list[int] = []
+    actual = results(partial(run_kernel, dropout=0.0, is_causal=False, scale=None, recompute=False), "hpu")
+    expected = results(partial(F.scaled_dot_product_attention, enable_gqa=True), "cpu")
+    torch.testing.assert_close(actual, expected, atol=5e-3, rtol=5e-3, check_device=False)
+    expect(held[0] >= 2 * 4 * 512 * 512 * 4, True)
 
 
 @assumption(EAGER)

@@ -18,6 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 from transformers.activations import ACT2FN
 
+from benchmarks.experts import cost
 from lightning_hpu import GaudiConfig, HPUFSDPStrategy, emulator
 from lightning_hpu._core import compile_backend, stalls
 from lightning_hpu._core.layers import experts, experts_kernel
@@ -199,6 +200,35 @@ def test_a_layer_is_recognised_by_what_it_computes():
         with experts.converted(on_card), operators() as names:
             assert_close(with_gradients(on_card, *given), with_gradients(layer, *given), atol=0.15, rtol=0.1)
         assert (KERNEL in names) == suits_kernel, layer.act_fn
+
+
+@pytest.mark.hpu(lazy=True)
+def test_decoding_costs_the_flops_and_bytes_of_the_chosen_experts_in_one_launch():
+    kernel, fixed = (cost(kind, 32, 4, 4, trains=False) for kind in ("kernel", "fixed shapes"))
+    assert (kernel.flops_over_least, fixed.flops_over_least) == (1, 32 / 4)
+    assert kernel[3:] == fixed[3:] == (1, 0, 0)  # launches, compilations and waits
+    one_expert = 3 * 256 * 128 * 2 / 1e6
+    assert cost("kernel", 32, 4, 1, trains=False).megabytes == pytest.approx(4 * one_expert, rel=0.01)
+    assert cost("kernel", 8, 2, 16, trains=True).flops_over_least == pytest.approx(4 / 3)
+
+
+@pytest.mark.hpu
+def test_the_bare_kernel_runs_every_expert_in_plain_eager_mode_and_converts_nothing():
+    layer = layer_of("mixtral").to("hpu")
+    x, table, shares = (tensor.to("hpu") for tensor in routed(layer))
+    weights, kernel = (layer.gate_up_proj.unbind(), layer.down_proj.unbind()), torch.ops.hpu.mixture_of_experts
+    with FlopCounterMode(display=False) as counter:
+        output = kernel.fused_weights(x, table, shares, *weights, True, "silu", 0, 3)
+    assert_close(output, layer.cpu()(x.cpu(), table.cpu(), shares.cpu()))
+    assert counter.get_total_flops() == 2 * len(x) * sum(weight.numel() for weight in layer.parameters())
+    for message, given in {
+        "one floating type": (shares.bfloat16(), *weights, True, "silu", 0, 3),
+        "weights of shape": (shares, *weights, False, "silu", 0, 3),
+        "not found": (shares, *weights, True, "tanh", 0, 3),
+        "both included": (shares, *weights, True, "silu", 0, 4),
+    }.items():
+        with pytest.raises(RuntimeError, match=message), torch.autocast("hpu", torch.bfloat16):
+            kernel.fused_weights(x, table, *given)
 
 
 @pytest.mark.hpu

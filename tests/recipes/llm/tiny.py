@@ -8,7 +8,14 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import (
+    AutoModelForCausalLM,
+    BloomConfig,
+    GPT2Config,
+    LlamaConfig,
+    MixtralConfig,
+    PreTrainedTokenizerFast,
+)
 
 from lightning_hpu_recipes.llm import LLMDataModule, LLMModule
 from lightning_hpu_recipes.llm.cli import LLMCLI
@@ -20,6 +27,7 @@ _SHARED = {"vocab_size": 24, "initializer_range": 0.4, "pad_token_id": 0, "bos_t
 _LLAMA = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
 _CONFIGS = {
     "llama": (LlamaConfig, {**_LLAMA, "max_position_embeddings": 160}),
+    "mixtral": (MixtralConfig, {**_LLAMA, "max_position_embeddings": 160}),
     "bloom": (BloomConfig, {"hidden_size": 24, "n_head": 6}),
     "gpt2": (GPT2Config, {"n_embd": 16, "n_head": 2, "n_positions": 50}),
 }
