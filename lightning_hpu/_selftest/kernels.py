@@ -1,4 +1,4 @@
-"""What the emulator and the plugin assume about the card's FP8 operators, its RMSNorm, its experts and its attention."""
+"""What the emulator and the plugin assume about the card's FP8 operators, RMSNorm, experts and attention."""
 
 import math
 from functools import partial

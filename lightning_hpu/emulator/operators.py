@@ -40,21 +40,6 @@ def _efficientzerotensor(size: list[int], **options: Any) -> Tensor:
     return torch.zeros(size, **options)
 
 
-def register_instance_norm(lazy: bool) -> None:
-    """Give the card an `instance_norm` that fails in inference, and in lazy mode ignores running statistics."""
-
-    def instance_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *statistics_and_options: Any) -> Any:
-        if not torch.is_grad_enabled():
-            raise RuntimeError("On a card, `instance_norm` fails in inference with synStatus 26.")
-        if lazy:
-            statistics_and_options = (None, None, True, *statistics_and_options[3:])
-        composite = torch._C.DispatchKey.CompositeImplicitAutograd
-        return torch.ops.aten.instance_norm.default._op_dk(composite, x, weight, bias, *statistics_and_options)
-
-    for key in ("AutogradHPU", "HPU"):
-        _kernels.impl("instance_norm", instance_norm, key)
-
-
 # The five steps of SyncBatchNorm. Statistics are float32 and have one entry per channel.
 
 

@@ -213,3 +213,10 @@ def test_the_gradients_of_fixed_operators_can_be_transformed():
         return torch.func.vmap(torch.func.grad(lambda row: row.amax() * row.clamp(min=0).sort().values[1]))(x)
 
     assert_as_on_cpu(slopes, torch.tensor([[1.0, 2, 3], [4, math.nan, 5]]))
+
+
+def test_instance_norm_can_be_traced_in_training():
+    layer, x = torch.nn.InstanceNorm1d(4, affine=True), torch.randn(2, 4, 5)
+    expected, compiled = layer(x), torch.compile(layer, backend="eager", fullgraph=True)
+    layer.to("hpu")
+    torch.testing.assert_close(compiled(x.to("hpu")).cpu(), expected)

@@ -3,13 +3,12 @@
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
-from torch import Tensor
+from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
 from lightning_hpu._core import bridge, compile_backend, torch_internals
@@ -22,7 +21,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "relu": F.
 _TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 5e-2}
 _TOKENS_COMPARED = 16
 _WIDEST_STAND_IN = 256
-_MOST_KINDS = 256
 
 _obstacles: dict["_Kind", str | None] = {}
 _reported: set[str] = set()
@@ -159,13 +157,10 @@ def _known_obstacle(kind: _Kind) -> str | None:
 def _largest_error(kind: _Kind, inputs: tuple[Tensor, ...] | None) -> float | None:
     """Return the largest error as a share of the result, or None if the plain path's result is not finite."""
     has_threads = torch.autograd.is_multithreading_enabled()
-    fused: Callable[..., Tensor] = _fused
-    if inputs is None:  # only a compiled graph reaches the kernel
-        fused = torch.compile(_fused, backend=compile_backend.compile_around_faults, dynamic=False, fullgraph=True)
+    fused = partial(_compiled if inputs is None else _fused, kind.is_linear_layout, kind.activation)
     with (
         torch_internals.without_dispatch_modes(),  # they would take this for a wait in every step
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),  # as a checkpoint has others
-        torch_internals.allow_recompilations(_MOST_KINDS) if inputs is None else nullcontext(),
         torch.autocast("hpu", enabled=False),
         torch.inference_mode(False),
         torch.autograd.set_multithreading_enabled(has_threads),  # which leaving inference mode turns on
@@ -177,12 +172,22 @@ def _largest_error(kind: _Kind, inputs: tuple[Tensor, ...] | None) -> float | No
     return float((errors / sizes.clamp(min=torch.finfo().tiny)).max())
 
 
+def _compiled(is_linear_layout: bool, activation: str, *inputs: Tensor) -> Tensor:
+    """Run the kernel in a graph of the bridge's compiler. Outside one, eager mode would run its loop instead."""
+    graph = fx.Graph()
+    places = [graph.placeholder(f"input_{place}") for place in range(len(inputs))]
+    graph.output((graph.call_function(_fused, (is_linear_layout, activation, *places)),))
+    run_graph = compile_backend.compile_around_faults(fx.GraphModule(nn.Module(), graph), list(inputs))
+    output: Tensor = run_graph(*inputs)[0]
+    return output
+
+
 def _errors_and_sizes(kind: _Kind, fused: Callable[..., Tensor], table: Tensor, *given: Tensor) -> Tensor:
     """Compare a few tokens' outputs and, in training, the gradients of the tokens, the shares and the experts."""
     inputs = tokens, shares, *weights = [x.detach().to(kind.dtype).requires_grad_(kind.is_trained) for x in given]
     rows, settings = slice(None, None, -(-len(tokens) // _TOKENS_COMPARED)), (kind.is_linear_layout, kind.activation)
     outputs = (
-        fused(*settings, table, *inputs)[rows],
+        fused(table, *inputs)[rows],
         _plain(*settings, table[rows], tokens[rows], shares[rows], *weights),
     )
     pairs: list[Any] = [outputs]

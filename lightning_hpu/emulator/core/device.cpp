@@ -10,6 +10,7 @@
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <pthread.h>
 #include <torch/library.h>
@@ -167,6 +168,18 @@ bool can_share_data(const at::Tensor& tensor, const at::Tensor& other) {
          tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(other.key_set());
 }
 
+// It fails in inference, and in lazy mode ignores running statistics. It is C++ as the bridge's is: under a dispatch
+// mode, torch cannot call a Python kernel that another has replaced.
+void instance_norm(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK(c10::GradMode::is_enabled(), "On a card, `instance_norm` fails in inference with synStatus 26.");
+  if (faulty_calls.lazy) {
+    const auto statistics = stack->end() - op.schema().arguments().size() + 3;
+    statistics[0] = statistics[1] = c10::IValue();
+    statistics[2] = true;  // use_input_stats
+  }
+  op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 // Gives the card every other operator that the CPU has, unless Python has registered a kernel for it.
 void start(bool lazy, bool int64, int64_t memory_bytes, std::vector<std::string> on_cpu) {
   memory_limit = memory_bytes;
@@ -189,9 +202,11 @@ void start(bool lazy, bool int64, int64_t memory_bytes, std::vector<std::string>
         library.impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
     }
   }
-  if (lazy)
-    for (const auto key : {c10::DispatchKey::HPU, c10::DispatchKey::AutogradHPU})
-      new_library("aten", key).impl("_has_compatible_shallow_copy_type", can_share_data);
+  for (const auto key : {c10::DispatchKey::HPU, c10::DispatchKey::AutogradHPU}) {
+    auto& library = new_library("aten", key);
+    library.impl("instance_norm", torch::CppFunction::makeFromBoxedFunction<&instance_norm>());
+    if (lazy) library.impl("_has_compatible_shallow_copy_type", can_share_data);
+  }
 }
 
 c10::Dict<std::string, int64_t> statistics() {

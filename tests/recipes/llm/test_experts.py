@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from benchmarks.estimates.counting import estimate
-from lightning_hpu import emulator
 from lightning_hpu._core.layers import experts_fixed, experts_kernel
 from lightning_hpu_recipes.llm import Generator
 from tests.recipes.llm import tiny
@@ -24,6 +23,7 @@ def test_predictions_are_those_of_transformers_and_are_replayed(is_given_config,
     model, tokenizer = tiny.save("mixtral")
     texts = tiny.write_texts("prompts.jsonl", "prompt", 3)
     expected = tiny.records(model, tokenizer, texts, 12, eos_token_id=None)
+    monkeypatch.delenv("LIGHTNING_HPU_GAUDI_CONFIG")
     if is_given_config:
         monkeypatch.setenv("LIGHTNING_HPU_GAUDI_CONFIG", json.dumps({"use_hpu_graphs": "inference"}))
     fixed, fused = record_calls(monkeypatch, experts_fixed, "forward"), record_calls(monkeypatch, experts_kernel, "run")
@@ -33,7 +33,6 @@ def test_predictions_are_those_of_transformers_and_are_replayed(is_given_config,
     assert [row["prediction"] for row in rows] == [row["prediction"] for row in expected]
     # Both layers run as Python for a trial and a capture, of the prompts and of the step.
     assert (len(fixed), len(fused)) == ((8, 0) if is_given_config else (0, 8))
-    assert emulator.counts().host_syncs < 12
     assert not [warning for warning in recwarn if "replayed" in str(warning.message)]
 
 

@@ -10,7 +10,7 @@ from lightning_hpu.emulator import (
     custom_operators,
     experts,
     fp8,
-    operators,
+    operators,  # noqa: F401  registers its kernels
     rms_norm,
     runtime,
 )
@@ -32,7 +32,6 @@ experts.register()
 fp8.register()
 rms_norm.register()
 custom_operators.register(is_lazy())
-operators.register_instance_norm(is_lazy())
 _holds_int64 = os.environ.get("PT_ENABLE_INT64_SUPPORT", str(not is_lazy())).lower() in ("1", "true")
 runtime.core.start(is_lazy(), _holds_int64, cards.kind.memory_bytes, cpu_fallbacks.operators(is_lazy()))
 keep_own_kernels()
