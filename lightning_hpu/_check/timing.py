@@ -22,15 +22,14 @@ from lightning_hpu._check.ranks import leave_together
 from lightning_hpu._check.script_runner import ScriptRunner, Stop, load_cards
 from lightning_hpu._check.short_runs import ShortRuns
 from lightning_hpu._check.stopwatch import Lap, Stopwatch
-from lightning_hpu._core import bridge, cards, config
+from lightning_hpu._core import bridge, cards, config, recipe_cache
 from lightning_hpu._core.distributed.supervision import supervisor
 from lightning_hpu._core.kernels import attention
 from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Graphs, Runtime
 from lightning_hpu.pytorch._internals import ends_step
 
-_RECIPE_CACHE = "PT_HPU_RECIPE_CACHE_CONFIG"
-_RECIPE_CACHE_MB = 8192
+_RECIPE_FOLDERS = (recipe_cache.VARIABLE, "PT_RECIPE_CACHE_PATH")  # the user's own; `for_ranks` turns ours off
 _VALIDATION_BATCHES = 2  # for the schedulers and callbacks that need a score
 
 
@@ -115,7 +114,8 @@ class Timing:
         os.environ[bridge.MODE] = self._mode = str(int(self._trial.mode == "lazy"))
         os.environ[config.VARIABLE] = json.dumps(config.changes(config.resolve(None)) | dict(self._trial.switches))
         # With the recipes that earlier runs have compiled, the warm-up would look shorter than it is.
-        os.environ[_RECIPE_CACHE] = f"{self._runner.scratch / 'recipes'},false,{_RECIPE_CACHE_MB}"
+        for name in _RECIPE_FOLDERS:
+            os.environ.pop(name, None)
         self._seed = seed_everything(int(os.environ.get("PL_GLOBAL_SEED", 0)), verbose=False)
         supervisor.is_wanted = False
 

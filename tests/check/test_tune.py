@@ -265,9 +265,10 @@ def test_a_trainers_script_is_tuned_by_an_injected_clock(tune):
 
 
 FABRIC = """\
-import lightning as L, torch
-fabric = L.Fabric(devices=2, strategy="hpu_fast_ddp")
+import os, lightning as L, torch
+fabric = L.Fabric(devices=[1, 0], strategy="hpu_fast_ddp")
 fabric.launch()
+assert os.environ["HLS_MODULE_ID"] == str(1 - fabric.global_rank) and "PT_HPU_RECIPE_CACHE_CONFIG" not in os.environ
 if fabric.strategy.gaudi_config.use_hpu_graphs and fabric.global_rank == 1:
     raise MemoryError("too many graphs")
 open("log", "w").write("training")
@@ -280,7 +281,8 @@ while True:
 """
 
 
-def test_fabric_on_two_emulated_cards_is_ranked_by_counts(capfd):
+def test_fabric_on_two_emulated_cards_is_ranked_by_counts(capfd, monkeypatch):
+    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", "warm,false,1024")
     Path("train.py").write_text(FABRIC)
     assert _command.main(["tune", "--lazy", "--warmup=3", "--steps=2", "--budget=400", "train.py"]) == 0
     output = capfd.readouterr().out

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_hpu import GaudiConfig, HPUAccelerator, HPUFastDDPStrategy
 from lightning_hpu._core import bridge
+from lightning_hpu._core.layers import fp8
 from lightning_hpu.callbacks import ThroughputMeter
 from lightning_hpu.diagnostics import sensors
 from lightning_hpu.diagnostics.flops import FlopCounter
@@ -84,6 +85,19 @@ def test_the_count_is_pytorchs_own_and_leaves_recomputation_out():
             model, x = Mixed().to("hpu"), torch.ones(2, 4, 16, device="hpu")
             model(x, lambda *args: checkpoint(*args, use_reentrant=reentrant)).sum().backward()  # noqa: B023
         assert counter.total() == reference.get_total_flops()
+
+
+@pytest.mark.hpu(lazy=True)
+def test_the_vendors_kernels_count_as_the_products_that_they_stand_for():
+    layer, x = nn.Sequential(nn.Linear(32, 16)).to("hpu"), torch.ones(4, 32, device="hpu", requires_grad=True)
+    with fp8.converted(layer, ()), torch.autocast("hpu", torch.bfloat16), FlopCounter() as counter:
+        layer(x)
+    assert counter.total() == 3 * 2 * 4 * 32 * 16
+    table, shares = torch.tensor([[0, 4]] * 4, device="hpu"), torch.ones(4, 2, device="hpu")
+    gate_up, down = (torch.ones(5, *shape, device="hpu").unbind() for shape in ((32, 16), (8, 32)))
+    with FlopCounter() as counter:
+        torch.ops.hpu.mixture_of_experts.fused_weights(x, table, shares, gate_up, down, False, "silu", 0, 4)
+    assert counter.total() == 2 * 2 * (4 * 2) * 3 * 32 * 8  # only the tokens get a gradient
 
 
 @pytest.mark.parametrize(
