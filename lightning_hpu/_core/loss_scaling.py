@@ -1,5 +1,6 @@
 """Loss scaling for float16 from ordinary operators. `torch.amp.GradScaler` uses two that the card lacks."""
 
+import math
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -12,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_hpu._core.parameters import of_optimizers
-from lightning_hpu._core.update import clipping
+from lightning_hpu._core.update import clipping, graphs
 
 _scaled_models: "WeakKeyDictionary[LossScaler, Iterable[nn.Module]]" = WeakKeyDictionary()
 
@@ -58,7 +59,8 @@ class LossScaler:
         """Unscale the gradients, and tell whether all are finite."""
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         if clipping.suits(optimizer, parameters):
-            return bool(self._compiled.unscale(parameters, self._applied))
+            self._compiled.multiply(parameters, graphs.upload(1 / self._applied))
+            return math.isfinite(self._compiled.norm(parameters, 1).item())
         checks = [gradient.div_(self._applied).isfinite().all() for gradient in _gradients(optimizer)]
         return not checks or bool(torch.stack(checks).all())
 

@@ -85,10 +85,10 @@ def of_optimizers(optimizers: Iterable[Optimizer]) -> Iterator[Tensor]:
 
 def update_optimizer(optimizer: Optimizer) -> None:
     """Give an optimizer that was made before a move, or before sharding, the parameters that the model has now."""
-    saved = optimizer.state_dict()
+    saved = optimizer.state_dict() if optimizer.state else None
     for group in optimizer.param_groups:
         group["params"][:] = map(successor, group["params"])
-    if optimizer.state:  # loading moves it to the parameters' device
+    if saved:  # loading moves it to the parameters' device
         optimizer.load_state_dict(saved)
 
 

@@ -63,7 +63,7 @@ class Runtime:
         self.models: WeakSet[nn.Module] = WeakSet()
         self._graphs: Graphs | None = None
         self._clipper = clipping.FusedClipper()
-        self._compiled_clipping = compiled_clipping.CompiledClipping()
+        self.compiled_clipping = compiled_clipping.CompiledClipping()
         self._attached = ExitStack()
         self._batch_guard = BatchGuard()
         self.counters = Counters()
@@ -242,6 +242,7 @@ class Runtime:
         """Leave the models and the optimizers as they were before `apply`."""
         if self._graphs is not None:
             self._graphs.remove()
+        self.compiled_clipping.finish()
         self._attached.close()
         kernels.configure(kernels.Settings())
         self._reset()
@@ -265,6 +266,7 @@ class Runtime:
         bridge.mark_step()
 
     def before_backward(self) -> None:
+        self.compiled_clipping.finish()
         if self.config.pipelining_fwd_bwd:
             bridge.mark_step()
 
@@ -283,7 +285,7 @@ class Runtime:
         if fused is True or (fused == AUTO and norm_type == 2 and _have_like_gradients(weights)):
             return self._clipper.clip(weights, max_norm)
         if norm_type > 0 and compiled_clipping.suits(optimizer, weights):
-            norm: Tensor = self._compiled_clipping.by_norm(weights, max_norm, norm_type)
+            norm: Tensor = self.compiled_clipping.by_norm(weights, max_norm, norm_type)
             return norm
         if foreach.suits(optimizer):
             return clipping.clip_by_norm(weights, max_norm, norm_type)
@@ -292,7 +294,7 @@ class Runtime:
     def clip_by_value(self, optimizer: Optimizer, weights: Iterable[Tensor], limit: float) -> None:
         weights = list(weights)
         if compiled_clipping.suits(optimizer, weights):
-            self._compiled_clipping.by_value(weights, limit)
+            self.compiled_clipping.by_value(weights, limit)
         elif foreach.suits(optimizer):
             clipping.clip_by_value(weights, limit)
         else:

@@ -19,6 +19,7 @@ BatchNorm = _BatchNorm
 DispatchMode = TorchDispatchMode
 Operator = torch._ops.OpOverload
 
+flatten_dense_tensors: Callable[[list[Tensor]], Tensor] = torch._C._nn.flatten_dense_tensors
 foreach_add_: Callable[..., None] = torch._foreach_add_
 foreach_clamp_max_ = torch._foreach_clamp_max_
 foreach_clamp_min_ = torch._foreach_clamp_min_
@@ -251,11 +252,6 @@ def version(tensor: Tensor) -> int:
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Unlike `data_ptr`, this launches nothing in lazy mode."""
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
-
-
-def storage_users(tensor: Tensor) -> int:
-    """Return a number that rises by one for each tensor that shares this one's memory."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
 def note_step_for_schedulers(optimizer: Any) -> None:

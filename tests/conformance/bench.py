@@ -1,9 +1,12 @@
 """What the features of both tables are written against: small networks, and data that is split or joined."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
 
@@ -42,6 +45,23 @@ class Bench:
 
     def loader(self, count=3):
         return models.loader(self.batches(count))
+
+    @contextmanager
+    def redundancy_free_sgd(self):
+        """Give a maker of `sgd` as a `ZeroRedundancyOptimizer`, which needs a process group. The reference is `sgd`."""
+        is_alone = (self.accelerator, self.ranks) == ("hpu", 1)
+        if is_alone:
+            dist.init_process_group("hccl", store=dist.HashStore(), rank=0, world_size=1)
+
+        def make(parameters):
+            plain = sgd(parameters)
+            return ZeroRedundancyOptimizer(plain.param_groups[0]["params"], type(plain), **plain.defaults)
+
+        try:
+            yield make if self.accelerator == "hpu" else sgd
+        finally:
+            if is_alone:
+                dist.destroy_process_group()
 
     def unequal_batches(self):
         """Give the ranks two and four batches. They make three steps, and the last takes both from rank 1."""

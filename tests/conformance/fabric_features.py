@@ -262,6 +262,32 @@ def lbfgs(bench):
     return loop.results()
 
 
+@feature
+def zero_redundancy(bench):
+    """`ZeroRedundancyOptimizer`"""
+
+    def start():
+        fabric = bench.fabric()
+        model = fabric.setup_module(net := network())
+        return fabric, net, {"model": model, "optimizer": fabric.setup_optimizers(make(model.parameters()))}
+
+    def train(fabric, model, optimizer):
+        for x, y in fabric.to_device(bench.batches(2)):
+            optimizer.zero_grad()
+            fabric.backward(error(model(x), y))
+            fabric.clip_gradients(model, optimizer, max_norm=LIMIT)
+            optimizer.step()
+
+    with bench.redundancy_free_sgd() as make:
+        fabric, _, state = start()
+        train(fabric, **state)
+        fabric.save("partitioned.ckpt", state)
+        fabric, net, state = start()
+        fabric.load("partitioned.ckpt", state)
+        train(fabric, **state)
+    return {"change": change_of(net)}
+
+
 # Parameters and buffers
 
 

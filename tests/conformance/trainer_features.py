@@ -199,6 +199,21 @@ def lbfgs(bench):
 
 
 @feature
+def zero_redundancy(bench):
+    """`ZeroRedundancyOptimizer`"""
+
+    class Partitioned(Model):
+        def configure_optimizers(self):
+            optimizer = make(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.6)]
+
+    with bench.redundancy_free_sgd() as make:
+        bench.fit(Partitioned(), max_epochs=1, gradient_clip_val=LIMIT)
+        bench.last.save_checkpoint("partitioned.ckpt")
+        return bench.fit(Partitioned(), ckpt_path="partitioned.ckpt", gradient_clip_val=LIMIT)
+
+
+@feature
 def gradient_penalty(bench):
     """A gradient penalty"""
 

@@ -15,6 +15,7 @@ from lightning import Fabric
 from torch import nn, optim
 
 from lightning_hpu._core import torch_internals
+from lightning_hpu._core.parallel.shards import whole
 from lightning_hpu._core.update import graphs, grouping
 from lightning_hpu.emulator import counts
 from tests.models import Regression, assert_same_weights, batches, loader, train_in_plain_pytorch, trainer
@@ -266,10 +267,10 @@ def test_no_step_of_a_deep_model_compiles_on_several_cards(strategy):
     model, made = Deep(), trainer(strategy=strategy, gradient_clip_val=0.1)
     made.fit(model, loader(batches()))
     assert {(later - earlier).compilations for earlier, later in pairwise(model.readings[2:])} == {0}
-    if strategy != "hpu_fsdp":
-        assert_same_weights(model, train_in_plain_pytorch(Deep(), ranks=2, clip=0.1), atol=1e-3)
-        assert max(cost.flushes for cost in model.costs[2:]) <= 12
-        assert "step" not in vars(made.optimizers[0])
+    expected = list(train_in_plain_pytorch(Deep(), ranks=2, clip=0.1).parameters())
+    torch.testing.assert_close([whole(p).cpu() for p in model.parameters()], expected, rtol=0, atol=1e-3)
+    assert max(cost.flushes for cost in model.costs[2:]) <= (24 if strategy == "hpu_fsdp" else 12)
+    assert "step" not in vars(made.optimizers[0])
 
 
 def test_float16_is_unscaled_in_few_launches_and_its_trainer_pickles():
@@ -289,3 +290,41 @@ def test_shares_hold_each_item_once_and_are_alike():
         assert sorted(item for share in shares for item in share) == list(range(len(kinds)))
         assert len(shares) <= most + 1
         assert len({tuple(kinds[item] for item in share) for share in shares}) <= 2
+
+
+def test_whoever_looks_sees_clipped_gradients_although_the_step_applies_the_factor():
+    class Looking(Regression):
+        """Each step looks at its gradients in another way, and the first two do not."""
+
+        def __init__(self):
+            super().__init__()
+            self.seen, self.kept, self.costs = [], None, []
+
+        def on_after_backward(self):
+            gradient = self.net[0].weight.grad
+            self.kept = {2: gradient, 3: gradient.detach() if self.global_step == 3 else None}.get(self.global_step)
+
+        def configure_gradient_clipping(self, optimizer, *settings, **named):
+            self.before = counts() if self.device.type == "hpu" else None
+            self.clip_gradients(optimizer, *settings, **named)
+            if self.global_step == 4:
+                self.net[2].bias.grad.add_(1)
+
+        def on_train_batch_end(self, *_):
+            self.costs.append(self.before and (counts() - self.before).flushes)
+
+        def optimizer_zero_grad(self, epoch, index, optimizer):
+            if self.kept is not None:
+                optimizer.zero_grad()
+                self.seen.append(self.kept.cpu().clone())
+            optimizer.zero_grad() if index != 1 else None  # so the second pass adds to clipped gradients
+
+        def on_train_end(self):
+            self.seen += [parameter.grad.cpu() for parameter in self.parameters()]
+
+    model, plain = Looking(), Looking()
+    trainer(gradient_clip_val=0.01).fit(model, loader())
+    trainer("cpu", gradient_clip_val=0.01).fit(plain, loader())
+    assert_same_weights(model, plain)
+    torch.testing.assert_close(model.seen, plain.seen, rtol=1e-4, atol=1e-7)
+    assert model.costs[1:3] == [2, 2]  # the norm, and the step

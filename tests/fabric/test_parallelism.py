@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import weakref
 
 import pytest
 import torch
@@ -153,16 +152,20 @@ def test_under_fast_ddp_a_gradient_that_is_kept_past_zero_grad_keeps_its_values(
 
 
 @pytest.mark.hpu(ranks=2)
-def test_fast_ddp_keeps_its_buffer_while_no_gradient_is_kept(lazy):
-    run, net, seen = fabric("hpu_fast_ddp"), network(), []
-    net, optimizer = run.setup(net, torch.optim.AdamW(net.parameters()))
+def test_under_fast_ddp_a_gradient_stays_the_same_object_and_zero_grad_frees_its_slice(lazy):
+    run, net, plain = fabric("hpu_fast_ddp"), network(), network()
+    net, held = run.setup(net), None
     for inputs in INPUTS:
         run.backward(loss(net, inputs[run.global_rank].to(run.device)))
-        run.clip_gradients(net, optimizer, max_norm=1.0)
-        optimizer.step()
-        seen.append(weakref.ref(net.module[0].bias.grad))
-        optimizer.zero_grad()
-    assert all(reference() is seen[-1]() is not None for reference in seen)
+        loss(plain, inputs).backward()
+        held = held or [parameter.grad for parameter in net.parameters()]
+        torch.testing.assert_close(held, [parameter.grad for parameter in plain.parameters()], check_device=False)
+        for each in (net, plain):
+            each.zero_grad(set_to_none=False)
+    before, size = torch.hpu.memory_allocated(), sum(gradient.nbytes for gradient in held)
+    del held
+    net.zero_grad()
+    assert before - torch.hpu.memory_allocated() >= size
 
 
 @pytest.mark.hpu(ranks=2)

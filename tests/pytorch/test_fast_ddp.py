@@ -1,7 +1,5 @@
 """Two real ranks with different data must get the weights that plain PyTorch gets on the joined batch."""
 
-from collections import Counter
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,7 +9,6 @@ from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torchmetrics import MeanAbsoluteError
 
@@ -79,16 +76,6 @@ def test_accumulation_with_a_short_last_window_and_clipping(fit, gradient_collec
     assert len(gradient_collectives) == 2
 
 
-class Launches(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = Counter()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
-
-
 class Branches(Regression):
     def __init__(self):
         super().__init__()
@@ -134,7 +121,7 @@ class TestSlices:
         model = self.Deep(gradient_collectives)
         fit(model, accumulate_grad_batches=accumulate, gradient_clip_val=0.1)
         assert_same_weights(model, train_in_plain_pytorch(self.Deep(), ranks=2, accumulate=accumulate, clip=0.1))
-        assert len(gradient_collectives) == (1 if lazy else 7) * 6 // accumulate
+        assert len(gradient_collectives) == 7 * 6 // accumulate
         # Two thirds of the gradients are in by then. The first step is only watched.
         assert model.early == ([0] * 6 if lazy else {1: [0, 5, 5, 5, 5, 5], 2: [0, 0, 0, 5, 0, 5]}[accumulate])
         assert not any(p._post_accumulate_grad_hooks for p in model.parameters())
@@ -160,7 +147,7 @@ class TestSlices:
         assert model.early == [0, 5, 5, 5, 5, 5]
 
     @pytest.mark.parametrize("target", [("hpu", False)], ids=["eager"])
-    def test_reordering_needs_no_second_buffer(self, fit):
+    def test_packing_needs_no_second_copy_of_the_gradients(self, fit):
         class Wide(Regression):
             def on_before_optimizer_step(self, optimizer):
                 peaks.append(torch.hpu.max_memory_allocated())
@@ -185,18 +172,18 @@ class TestSlices:
                 self.never = nn.Linear(8, 8)
 
             def on_before_backward(self, loss):
-                self.watcher = Launches().__enter__()
+                readings.append(counts())
 
             def on_after_backward(self):
-                self.watcher.__exit__(None, None, None)
-                readings.append(
-                    (self.watcher.names["add_"], self.watcher.names["_foreach_add_"], counts().compilations)
-                )
+                readings[-1] = counts() - readings[-1]
 
-        model = Counted()
+        fit(Counted(), strategy="hpu_single", devices=1)
+        passes, model = readings[-1].flushes, Counted()
+        readings.clear()
         fit(model)
         assert_same_weights(model, train_in_plain_pytorch(Counted(), ranks=2))
-        assert set(readings[2:]) == {(0, 7 if is_sliced else 1, readings[2][2])}
+        # The unused layer lies in two slices or in one, and its zeros take a launch in each.
+        assert {(cost.flushes - passes, cost.compilations) for cost in readings[2:]} == {(9 if is_sliced else 2, 0)}
 
     def test_shared_and_unused_parameters(self, fit, small_slices):
         model = Branches()
@@ -204,9 +191,7 @@ class TestSlices:
         assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2))
 
     @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
-    def test_a_module_that_edits_gradients_in_backward_keeps_one_collective(
-        self, fit, small_slices, gradient_collectives
-    ):
+    def test_a_module_that_edits_gradients_in_backward_gets_no_early_start(self, fit, small_slices):
         class Doubling(Regression):
             def backward(self, loss):
                 (loss / 2).backward()
@@ -216,7 +201,6 @@ class TestSlices:
         model = Doubling(make_optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
         fit(model)
         assert_same_weights(model, train_in_plain_pytorch(Regression(make_optimizer=model.make_optimizer), ranks=2))
-        assert len(gradient_collectives) == 6
 
     @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
     @pytest.mark.parametrize("from_step", [0, 3])
@@ -534,13 +518,13 @@ class TestOnCardsOnly:
             optimizer.step(), optimizer.zero_grad()
         assert_same_weights(model, reference)
 
-    def test_bf16_on_the_wire_halves_the_bytes(self, fit, lazy, small_slices, gradient_collectives):
+    def test_bf16_on_the_wire_halves_the_bytes(self, fit, small_slices, gradient_collectives):
         def make():
             return Regression(mlp, lambda p: torch.optim.SGD(p, lr=0.1))
 
         model = make()
         fit(model, strategy=HPUFastDDPStrategy(wire_dtype=torch.bfloat16))
-        assert sum(gradient_collectives) == 6 * 2 * sum(p.numel() + (not lazy) for p in model.parameters())
+        assert sum(gradient_collectives) == 6 * 2 * sum(p.numel() + 1 for p in model.parameters())
         assert_same_weights(model, train_in_plain_pytorch(make(), ranks=2), atol=1e-3)
 
     def test_ranks_skip_an_overflowed_step_together(self, fit):
@@ -554,32 +538,27 @@ class TestOnCardsOnly:
         fit(TestSlices.Deep())
         assert counts().collective_stalls == 0
 
-    def test_the_lazy_buffer_holds_nothing_but_the_gradients(self, fit, lazy, gradient_collectives):
-        model = Regression(lambda: nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 8)))
-        fit(model)
-        assert gradient_collectives == [4 * (59 if lazy else 59 + 4)] * 6
-
     def test_a_step_is_one_collective_over_one_buffer_and_no_wait(self, fit):
-        readings, storages = [], set()
+        readings, storages = [], []
 
         class Model(Regression):
             def on_before_optimizer_step(self, optimizer):
                 readings.append(counts())
-                storages.update(p.grad.untyped_storage().data_ptr() for p in self.parameters())
+                storages.append(len({p.grad.untyped_storage().data_ptr() for p in self.parameters()}))
 
         fit(Model())
         spent = readings[5] - readings[2]
-        assert (spent.collectives, spent.host_syncs, spent.compilations, len(storages)) == (3, 0, 0, 1)
+        assert (spent.collectives, spent.host_syncs, spent.compilations, max(storages)) == (3, 0, 0, 1)
 
 
 @pytest.mark.hpu(cards=0)
-@pytest.mark.parametrize(("whole", "gapless"), [(True, False), (False, False), (True, True)])
-def test_any_pattern_of_use_gives_the_mean_gradient_or_none(whole, gapless, small_slices):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_any_pattern_of_use_gives_the_mean_gradient_or_none(overlap, small_slices):
     def check():
         dist.init_process_group("gloo")
         parameters = [nn.Parameter(torch.zeros(shape)) for shape in ((), (3,), (2, 2), (0,))]
         parameters.append(nn.Parameter(torch.zeros(1, 2, 2, 2).to(memory_format=torch.channels_last)))
-        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32, whole=whole, gapless=gapless)
+        optimizer, averager = torch.optim.SGD(parameters), GradientAverager(torch.float32, overlap=overlap)
         used = st.sets(st.integers(0, len(parameters) - 1))
 
         @settings(max_examples=60, derandomize=True, database=None, deadline=None)

@@ -12,6 +12,7 @@ LOCAL_PARAMETERS = "trained parameters that each rank keeps to itself"
 _WHOLE_WEIGHTS = 'it needs whole weights. Use `strategy="hpu_deepspeed_stage_2"`'
 _NOT_ZERO = 'Use `strategy="hpu_fsdp"` or `"hpu_fast_ddp"`'
 _ALL_SHARED = 'it gives all ranks the same weights. Take them off that list, or use `strategy="hpu_fast_ddp"`'
+_SHARDED_ALREADY = 'the strategy shards the state already. Use the plain optimizer, or `strategy="hpu_fast_ddp"`'
 _OWN_OPTIMIZER = "it needs a PyTorch optimizer, and DeepSpeed has its own"
 
 REFUSALS: dict[str, dict[str, str]] = {
@@ -22,6 +23,7 @@ REFUSALS: dict[str, dict[str, str]] = {
         "ModelPruning": _WHOLE_WEIGHTS,
     },
     "FSDP": {
+        "ZeroRedundancyOptimizer": _SHARDED_ALREADY,
         LOCAL_PARAMETERS: _ALL_SHARED,
         LAZY_MODE: (
             f"FSDP needs eager mode. Start with {MODE}=0 or `lightning-hpu run --eager`. Or use"
@@ -38,6 +40,7 @@ REFUSALS: dict[str, dict[str, str]] = {
         'it cannot step the shards of FSDP. Use another optimizer, such as AdamW, or `strategy="hpu_fast_ddp"`',
     ),
     "ZeRO": {
+        "ZeroRedundancyOptimizer": _SHARDED_ALREADY,
         LOCAL_PARAMETERS: _ALL_SHARED,
         "use_fused_clip_norm": "DeepSpeed clips to `gradient_clip_val` itself",
         "BaseFinetuning": f"ZeRO partitions only what is not frozen at the start. {_NOT_ZERO}",

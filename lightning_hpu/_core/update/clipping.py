@@ -1,17 +1,17 @@
-"""Clips and unscales gradients with compiled graphs."""
+"""Clips and scales gradients with compiled graphs."""
 
-import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from typing_extensions import override
 
-from lightning_hpu._core import foreach, torch_internals
+from lightning_hpu._core import deferred, foreach, torch_internals
 from lightning_hpu._core.clipping import scale_for
-from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
+from lightning_hpu._core.parallel.shards import local_part
 from lightning_hpu._core.update import graphs, grouping
 
 _MOST_SHARES = 2
@@ -19,34 +19,98 @@ _FEW_SPANS = 24  # a foreach call scales so many in three launches, in place, an
 
 
 def suits(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
+    """Say whether graphs can take these parameters' gradients, or this rank's shards of them."""
     if not (graphs.are_wanted() and foreach.suits(optimizer)):
         return False
-    average_now(parameters)
+    deferred.finish(parameters, deferred.Local)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    return bool(gradients) and all(map(graphs.is_plain, gradients))
+    return bool(gradients) and all(graphs.is_plain(local_part(gradient)) for gradient in gradients)
+
+
+class PendingFactor(deferred.Deferred):
+    """The factor of clipping, by which the compiled step multiplies as it reads the gradients.
+
+    That saves reading and writing them once more. Anything else that uses one has them multiplied first.
+    """
+
+    def __init__(self, gradients: Sequence[Tensor], multiply: Callable[[list[list[Tensor]], Tensor], None]) -> None:
+        super().__init__(gradients, deferred.Unclipped)
+        self.factor: Tensor | None = None  # until the gradients are clipped
+        self._count, self._multiply = len(gradients), multiply
+        self._cohorts: dict[int, int] = {}  # by the gradients' ids
+
+    @staticmethod
+    def of(gradient: Tensor) -> Tensor | None:
+        """Return the factor that this gradient waits for, if any."""
+        return gradient.deferred.factor if isinstance(gradient, deferred.Unclipped) else None  # type: ignore[attr-defined]
+
+    def can_take(self, gradients: Sequence[Tensor]) -> bool:
+        """Say whether these are its gradients, still unused. Then nobody has an alias that would miss the factor."""
+        are_its_own = all(isinstance(one, deferred.Unclipped) and one.deferred is self for one in gradients)
+        return self.factor is None and are_its_own and len(gradients) == self._count
+
+    def take(self, cohorts: list[list[Tensor]], factor: Tensor) -> None:
+        self.factor = factor
+        self._cohorts = {id(gradient): number for number, cohort in enumerate(cohorts) for gradient in cohort}
+
+    @override
+    @torch_internals.hidden_from_dynamo
+    def finish(self, used: Tensor | None = None) -> None:
+        cohorts = defaultdict(list)
+        for gradient in self.release():
+            if gradient is not None and id(gradient) in self._cohorts:
+                cohorts[self._cohorts[id(gradient)]].append(gradient)
+        if self.factor is not None:
+            with graphs.as_kernel():
+                self._multiply(list(map(_spans, cohorts.values())), self.factor)
 
 
 class CompiledClipping:
+    """Works on gradients that `suits` has accepted. Of a sharded one it sees this rank's part."""
+
     def __init__(self, work: str = "Gradient clipping") -> None:
         self._cohorts = grouping.Cohorts()
         self._graphs = graphs.Graphs(work)
+        self._pending: PendingFactor | None = None
+
+    def leave_factor_to_step(self, gradients: Sequence[Tensor]) -> None:
+        """Let the next `by_norm` leave its factor to the step, if nothing uses these gradients before it."""
+        self.finish()
+        self._pending = PendingFactor(gradients, self._multiply)
+
+    def finish(self) -> None:
+        """Apply a pending factor to the gradients that still exist, as before autograd adds to them."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.finish()
 
     @torch_internals.hidden_from_dynamo
     def by_norm(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
         """Clip by a norm of positive order, and return the norm from before."""
-        with graphs.as_kernel():
-            cohorts = self._spans_by_cohort(parameters)
-            total, scale = self._norm_and_scale(cohorts, max_norm, norm_type)
-            self._multiply(cohorts, scale)
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        pending = self._pending if self._pending and self._pending.can_take(gradients) else None
+        if pending is None:
+            deferred.finish(parameters)
+        with graphs.as_kernel(), torch_internals.without_subclass_functions():
+            cohorts = self._by_cohort(parameters)
+            spans = list(map(_spans, cohorts))
+            total, scale = self._norm_and_scale(spans, max_norm, norm_type)
+            if pending:
+                pending.take(cohorts, scale)
+            else:
+                self._multiply(spans, scale)
         return total
 
     @torch_internals.hidden_from_dynamo
-    def unscale(self, parameters: Sequence[Tensor], loss_scale: float) -> bool:
-        """Divide the gradients by the loss's scale, and wait to tell whether all are finite."""
+    def norm(self, parameters: Sequence[Tensor], norm_type: float) -> Tensor:
+        """Return the gradients' norm of a positive order."""
         with graphs.as_kernel():
-            cohorts = self._spans_by_cohort(parameters)
-            self._multiply(cohorts, graphs.upload(1 / loss_scale))
-            return math.isfinite(self._norm_and_scale(cohorts, 1, 1)[0].item())
+            return self._norm_and_scale(self._spans_by_cohort(parameters), 1, norm_type)[0]
+
+    @torch_internals.hidden_from_dynamo
+    def multiply(self, parameters: Sequence[Tensor], factor: Tensor) -> None:
+        with graphs.as_kernel():
+            self._multiply(self._spans_by_cohort(parameters), factor)
 
     @torch_internals.hidden_from_dynamo
     def by_value(self, parameters: Sequence[Tensor], limit: float) -> None:
@@ -55,8 +119,13 @@ class CompiledClipping:
                 self._change(_clamp, float(limit), [], spans)
 
     def _spans_by_cohort(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-        cohorts: list[list[Any]] = self._cohorts.split(p for p in parameters if p.grad is not None and p.numel())
-        return [_spans(parameter.grad for parameter in cohort) for cohort in cohorts]
+        deferred.finish(parameters)
+        return list(map(_spans, self._by_cohort(parameters)))
+
+    def _by_cohort(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
+        present = (p for p in parameters if p.grad is not None and local_part(p.grad).numel())
+        cohorts: list[list[Any]] = self._cohorts.split(present)
+        return [[local_part(parameter.grad) for parameter in cohort] for cohort in cohorts]
 
     def _norm_and_scale(self, cohorts: list[list[Tensor]], max_norm: float, norm_type: float) -> tuple[Tensor, Tensor]:
         total = scale = graphs.upload(0)
@@ -121,7 +190,9 @@ def _spans(gradients: Iterable[Tensor]) -> list[Tensor]:
                 runs[-1].append(view)
             else:
                 runs.append([view])
-        spans += [run[0].as_strided([sum(map(Tensor.numel, run))], [1]) if run[1:] else run[0] for run in runs]
+        for first, *others in runs:
+            size = first.numel() + sum(map(Tensor.numel, others))
+            spans.append(first.as_strided([size], [1]) if others else first.detach())
     return spans
 
 

@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, fx, nn
 
-from lightning_hpu._core import bridge, compile_backend, kernels, torch_internals
+from lightning_hpu._core import bridge, compile_backend, deferred, kernels, torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.update import _internals
 
@@ -30,14 +30,14 @@ def are_wanted() -> bool:
 class Graphs:
     """The graphs of one piece of work. `work` names it in messages."""
 
-    def __init__(self, work: str) -> None:
-        self._work = work
+    def __init__(self, work: str, compiled_at_once: int = 0) -> None:
+        self._work, self._compiled_at_once = work, max(compiled_at_once, _COMPILED_AT_ONCE)
         self._checked: set[Hashable] = set()
         self._has_failed = self._has_waited = False
         self._compilations = self._refusals = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Graphs, (self._work,)  # compiled graphs do not pickle
+        return Graphs, (self._work, self._compiled_at_once)  # compiled graphs do not pickle
 
     def find(self, formula: Graph, plan: Hashable, inputs: Sequence[Tensor], trial: Trial) -> Graph | None:
         """Return `formula(plan, *inputs)` compiled for such inputs, or None if the plain loop must do the work."""
@@ -67,7 +67,7 @@ class Graphs:
 
     def _may_compile(self) -> bool:
         """Bound the time that is spent on graphs which may not be needed again."""
-        excess = self._compilations - _COMPILED_AT_ONCE
+        excess = self._compilations - self._compiled_at_once
         if excess < 0 or self._refusals >= 2**excess:
             self._refusals = 0
             return True
@@ -99,6 +99,8 @@ def upload(numbers: float | Sequence[float]) -> Tensor:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a graph can take it: dense, on the card, and of no class with rules of its own."""
+    if type(tensor) is deferred.Unclipped:  # only plain gradients get this class
+        return True
     return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type == "hpu" and tensor.layout == torch.strided
 
 

@@ -9,16 +9,20 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hpu._core import optim, torch_internals
-from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
+from lightning_hpu._core import deferred, optim, torch_internals
+from lightning_hpu._core.parallel.shards import local_part
 from lightning_hpu._core.update import graphs, grouping
+from lightning_hpu._core.update.clipping import PendingFactor
 from lightning_hpu._core.update.rules import RULES, Group, Rule, State
 
-_MOST_SHARES = 5
+# A large model has more shares, which bounds the graphs' temporaries. A launch costs about as much as a smaller share.
+_FEW_SHARES, _MOST_SHARES, _LEAST_BYTES = 5, 32, 8 << 20
 
 
 class _Member(NamedTuple):
     parameter: Any
+    weight: Tensor  # this and the gradient are the rank's own parts, if the parameter is sharded
+    gradient: Tensor
     group: Group
     rule: Rule
 
@@ -29,9 +33,15 @@ def suits(optimizer: Optimizer) -> bool:
         and type(optimizer) in RULES
         and optim.has_stock_step(optimizer)
         and any(
-            _is_left_to_us(group) and all(map(graphs.is_plain, group["params"])) for group in optimizer.param_groups
+            _is_left_to_us(group) and all(map(graphs.is_plain, map(local_part, group["params"])))
+            for group in optimizer.param_groups
         )
     )
+
+
+def steps(optimizer: Optimizer) -> bool:
+    """Say whether this optimizer has the compiled step now."""
+    return isinstance(optim.update_of(optimizer), CompiledStep)
 
 
 class CompiledStep:
@@ -42,12 +52,12 @@ class CompiledStep:
         self._graphs = graphs.Graphs(f"The step of {type(optimizer).__name__}")
 
     def __call__(self, optimizer: Optimizer) -> None:
-        members, plain = _members(optimizer)
-        with graphs.as_kernel():
+        for group in optimizer.param_groups:
+            deferred.finish(group["params"], deferred.Local)
+        with graphs.as_kernel(), torch_internals.without_subclass_functions():
+            members, plain = _members(optimizer)
             for cohort in self._cohorts.split(member.parameter for member in members.values()):
-                listed = [members[id(parameter)] for parameter in cohort]
-                kinds = [(member.parameter.shape, member.parameter.dtype, member.rule) for member in listed]
-                for share in grouping.shares(listed, kinds, sum(p.nbytes for p in cohort), _MOST_SHARES):
+                for share in _shares([members[id(parameter)] for parameter in cohort]):
                     if not self._launch(optimizer, share):
                         plain += share
         if plain:
@@ -55,8 +65,9 @@ class CompiledStep:
 
     def _launch(self, optimizer: Optimizer, share: list[_Member]) -> bool:
         states = [optimizer.state.get(member.parameter, {}) for member in share]
-        plan, inputs, stepped = _call(share, states)
-        graph = self._graphs.find(_update, plan, inputs, partial(_trial, optimizer, share, states))
+        factor = _common_factor(share)
+        plan, inputs, stepped = _call(share, states, factor)
+        graph = self._graphs.find(_update, plan, inputs, partial(_trial, optimizer, share, states, factor))
         if graph is None:
             return False
         graph(*inputs)
@@ -78,27 +89,46 @@ def _members(optimizer: Optimizer) -> tuple[dict[int, _Member], list[_Member]]:
     by_storage: dict[int, list[_Member]] = defaultdict(list)
     plain = []
     for group in optimizer.param_groups:
-        average_now(group["params"])
         rule, is_ours = RULES[type(optimizer)].of(group), _is_left_to_us(group)
         for parameter in group["params"]:
-            if (gradient := parameter.grad) is None:
+            if (whole := parameter.grad) is None:
                 continue
-            if is_ours and graphs.is_plain(parameter) and graphs.is_plain(gradient) and parameter.numel():
-                by_storage[torch_internals.storage_key(parameter)].append(_Member(parameter, group, rule))
+            weight, gradient = local_part(parameter), local_part(whole)
+            member = _Member(parameter, weight, gradient, group, rule)
+            are_split_alike = weight is parameter or parameter.placements == whole.placements
+            if is_ours and are_split_alike and graphs.is_plain(weight) and graphs.is_plain(gradient) and weight.numel():
+                by_storage[torch_internals.storage_key(weight)].append(member)
             else:
-                plain.append(_Member(parameter, group, rule))
+                plain.append(member)
     # Of two writes to one storage, a graph may keep only one.
     plain += [member for sharing in by_storage.values() if len(sharing) > 1 for member in sharing]
     return {id(alone[0].parameter): alone[0] for alone in by_storage.values() if len(alone) == 1}, plain
 
 
-def _call(share: Sequence[_Member], states: Sequence[State]) -> tuple[Any, list[Tensor], list[State]]:
+def _shares(cohort: list[_Member]) -> list[list[_Member]]:
+    kinds = [(member.weight.shape, member.weight.dtype, member.rule) for member in cohort]
+    nbytes = sum(member.weight.nbytes for member in cohort)
+    return grouping.shares(cohort, kinds, nbytes, max(_FEW_SHARES, min(_MOST_SHARES, nbytes // _LEAST_BYTES)))
+
+
+def _common_factor(share: Sequence[_Member]) -> Tensor | None:
+    """Return the factor of clipping that all the gradients wait for. One that only some wait for is applied now."""
+    factor = PendingFactor.of(share[0].gradient)
+    if all(PendingFactor.of(member.gradient) is factor for member in share):
+        return factor
+    deferred.finish(member.parameter for member in share)
+    return None
+
+
+def _call(
+    share: Sequence[_Member], states: Sequence[State], factor: Tensor | None
+) -> tuple[Any, list[Tensor], list[State]]:
     """Return the plan and the inputs of `_update`, and the states that hold its moments. No given state changes."""
     places: dict[tuple[int, float], tuple[int, int]] = {}  # of the numbers for one group and one count of steps
     numbers: list[float] = []
     tensors: list[Tensor] = []
     plan, complete = [], []
-    for (parameter, group, rule), state in zip(share, states, strict=True):
+    for (parameter, weight, gradient, group, rule), state in zip(share, states, strict=True):
         steps = rule.steps_taken(state)
         if (row := (id(group), steps)) not in places:
             start = len(numbers)
@@ -106,8 +136,10 @@ def _call(share: Sequence[_Member], states: Sequence[State]) -> tuple[Any, list[
             places[row] = start, len(numbers)
         complete.append(_completed(state, rule, parameter))
         plan.append((rule, places[row]))
-        tensors += parameter, parameter.grad, *(complete[-1][name] for name in rule.moments)
-    return tuple(plan), [graphs.upload(numbers), *tensors], complete
+        # A compiled graph takes no subclass, and `detach` drops that of a gradient which waits for its factor.
+        tensors += weight, gradient.detach(), *(local_part(complete[-1][name]) for name in rule.moments)
+    factors = [] if factor is None else [factor]
+    return (bool(factors), *plan), [graphs.upload(numbers), *factors, *tensors], complete
 
 
 def _completed(state: State, rule: Rule, parameter: Tensor) -> State:
@@ -116,33 +148,40 @@ def _completed(state: State, rule: Rule, parameter: Tensor) -> State:
     return rule.new_state(parameter) | {name: value for name, value in state.items() if value is not None}
 
 
-def _update(plan: Sequence[tuple[Rule, tuple[int, int]]], numbers: Tensor, *tensors: Tensor) -> tuple[()]:
+def _update(plan: Sequence[Any], numbers: Tensor, *tensors: Tensor) -> tuple[()]:
+    has_factor, *members = plan
     scalars, remaining = [numbers[index] for index in range(len(numbers))], iter(tensors)
-    for rule, (start, stop) in plan:
+    factor = next(remaining) if has_factor else None
+    for rule, (start, stop) in members:
         weight, gradient, *moments = islice(remaining, 2 + len(rule.moments))
-        rule.apply(scalars[start:stop], weight, gradient, moments)
+        rule.apply(scalars[start:stop], weight, _scaled(gradient, factor), moments)
     return ()
 
 
+def _scaled(gradient: Tensor, factor: Tensor | None) -> Tensor:
+    return gradient if factor is None else (gradient.float() * factor).to(gradient.dtype)
+
+
 def _trial(
-    optimizer: Optimizer, share: Sequence[_Member], states: Sequence[State], graph: graphs.Graph
+    optimizer: Optimizer, share: Sequence[_Member], states: Sequence[State], factor: Tensor | None, graph: graphs.Graph
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Step copies at a learning rate of 1, since a warm-up starts at one that shows no fault."""
     groups = {id(member.group): member.group | {"lr": 1.0, "foreach": False} for member in share}
+    states = torch_internals.tree_map_only(Tensor, local_part, list(states))
 
     def copied(member: _Member, state: State) -> tuple[_Member, State]:
-        weight = member.parameter.detach().clone()
-        weight.grad = member.parameter.grad
+        weight = member.weight.detach().clone()
         copy = torch_internals.tree_map_only(Tensor, Tensor.clone, state)
-        return _Member(weight, groups[id(member.group)], member.rule), copy
+        return _Member(weight, weight, member.gradient, groups[id(member.group)], member.rule), copy
 
     copies, their_states = zip(*map(copied, share, states), strict=True)
-    _, inputs, stepped = _call(copies, their_states)
+    _, inputs, stepped = _call(copies, their_states, factor)
     graph(*inputs)
     for member, state, actual, actual_state in zip(share, states, copies, stepped, strict=True):
         expected, expected_state = copied(member, state)
-        _step_plainly(optimizer, [expected], defaultdict(dict, {expected.parameter: expected_state}))
-        yield actual.parameter, expected.parameter, member.parameter
+        expected.weight.grad = _scaled(member.gradient, factor).detach()
+        _step_plainly(optimizer, [expected], defaultdict(dict, {expected.weight: expected_state}))
+        yield actual.weight, expected.weight, member.weight
         for name in member.rule.moments:
             before = expected_state[name] if state.get(name) is None else state[name]
             yield actual_state[name], expected_state[name], before
@@ -151,8 +190,8 @@ def _trial(
 def _step_plainly(optimizer: Optimizer, members: Sequence[_Member], state: dict[Tensor, State]) -> None:
     """Run PyTorch's own step on these parameters alone, without the optimizer's hooks."""
     groups: dict[int, Group] = {}
-    for parameter, group, _ in members:
-        groups.setdefault(id(group), group | {"params": []})["params"].append(parameter)
+    for member in members:
+        groups.setdefault(id(member.group), member.group | {"params": []})["params"].append(member.parameter)
     stand_in = object.__new__(type(optimizer))
     vars(stand_in).update(vars(optimizer), state=state, param_groups=list(groups.values()))
     type(optimizer).step.__wrapped__(stand_in)  # type: ignore[attr-defined]

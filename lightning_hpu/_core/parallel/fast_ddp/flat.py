@@ -1,49 +1,36 @@
-"""Gradients as views of one buffer."""
+"""Averages the gradients of some parameters, at once or when they are first used."""
 
 import weakref
 from collections.abc import Sequence
-from operator import attrgetter, is_
+from functools import partial
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from lightning_hpu._core import torch_internals
-from lightning_hpu._core.parallel.fast_ddp.on_first_use import (
-    LocalGradient,
-    average_before_bare_steps,
-    average_on_first_use,
-)
+from lightning_hpu._core import deferred, torch_internals
 from lightning_hpu._core.parallel.fast_ddp.overlap import Overlap
-from lightning_hpu._core.parallel.fast_ddp.packing import Packing
-from lightning_hpu._core.parallel.fast_ddp.slices import Slices
-from lightning_hpu._core.parallel.fast_ddp.unused import UsageFlags, UsageInStore
-
-_grad = attrgetter("grad")
+from lightning_hpu._core.parallel.fast_ddp.slices import Averaging, Layout
 
 
 class FlatGradients:
-    """The gradients of some parameters as views of a buffer, which autograd adds into and which is averaged in place.
+    """The gradients of parameters of one type and device. Autograd makes them, and averaging moves them into slices.
 
     A parameter that no rank used ends with no gradient, as in plain PyTorch, and optimizers leave it alone.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
-        self.parameters = parameters
+    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, overlap: bool) -> None:
+        self.parameters, self._wire_dtype = parameters, wire_dtype
         self.is_averaged = False
-        self._slices = Slices(parameters, wire_dtype, whole=whole, gapless=gapless)
-        # Views given out as zeros, with their version then. One whose version has moved on was used.
-        self._blank: dict[int, int] = {}
-        self._usage = UsageInStore(self._slices) if gapless else UsageFlags(self._slices)
-        self._whole, self._packing = whole, Packing()
-        self._overlap = Overlap(self._slices, self._packing, parameters) if len(self._slices) > 1 else None
-        self._knows_order = False
-        self._next_order: list[Tensor] = []
-        self._guarded_type = type("LocalGradient", (LocalGradient,), {"average": weakref.WeakMethod(self.average)})
-        self._is_guarded = False
-
-    @property
-    def _views(self) -> list[Tensor]:
-        return self._slices.views
+        self._layout = Layout(parameters, wire_dtype)
+        self._overlap = Overlap() if overlap and len(self._layout.ends) > 1 else None
+        if self._overlap:
+            self._overlap.watch(parameters, self._layout.ends)
+        self._knows_order = self._will_recur = self._overlap is None
+        self._early: Averaging | None = None  # the one that the backward pass has begun
+        self._waiting: _AverageOnFirstUse | None = None
+        # Zeros in the place of missing gradients, while they wait. One whose version has moved on was used.
+        self._blank: dict[int, Tensor] = {}
 
     def learn_order(self) -> None:
         """Agree on the order in which gradients arrive, on every rank and after `average`.
@@ -52,120 +39,100 @@ class FlatGradients:
         """
         if self._overlap and not self._knows_order:
             self._knows_order = True
-            self._next_order = [self.parameters[index] for index in self._overlap.agreed_order()]
+            self.parameters = [self.parameters[index] for index in self._overlap.agreed_order()]
+            self._layout = Layout(self.parameters, self._wire_dtype)
+            self._overlap.watch(self.parameters, self._layout.ends)
 
-    def begin_last_pass(self) -> None:
-        """Prepare a backward pass that `average` will follow. This replaces `attach`."""
-        # Unpacked gradients take memory of their own. So the buffer must be small, or be packed slice by slice.
-        has_room = self._overlap.starts_early if self._overlap else not self._whole
-        self.attach(packs=has_room and not self.parameters[0].is_cpu)  # a CPU has no launches to save
-        if self._overlap:
-            self._overlap.begin()
-
-    def attach(self, *, packs: bool = False) -> None:
-        """Make every gradient its view again, whatever `zero_grad` or the user did to it."""
-        if self._overlap and self._overlap.is_watching:  # the last pass has raised, and the script has caught that
-            self._overlap.is_watching = False
-            self._slices.receive_started()
-        self._reorder()
-        are_local = self._is_guarded
-        self._guard(False)
-        self._pack()
-        self._leave_kept_gradients(are_local)
-        self._renew_views()
-        self.is_averaged = False
-        missing, views = [], self._views
-        for index, (parameter, view) in enumerate(zip(self.parameters, views, strict=True)):
-            if parameter.grad is None:
-                missing.append(index)
-            elif parameter.grad is not view:
-                parameter.grad = view.copy_(parameter.grad.detach().to_dense())
-        if len(missing) == len(views):
-            self._slices.zero()
-        elif missing:
-            torch_internals.foreach_zero_([views[index] for index in missing])
-        for index in missing:
-            parameter, view = self.parameters[index], views[index]
-            if packs and self._packing.admit(index, parameter, view):
-                self._blank.pop(index, None)
-            else:
-                parameter.grad, self._blank[index] = view, torch_internals.version(view)
-
-    def _reorder(self) -> None:
-        """Lay out the learnt order. Before `zero_grad` has let go of the old slices, both would be held at once."""
-        if self._overlap and self._next_order:
-            self.parameters, self._next_order = self._next_order, []
-            self._slices.lay_out(self.parameters)
-            self._overlap.watch(self.parameters)
-
-    def _leave_kept_gradients(self, are_local: bool) -> None:
-        """Move to new slices if the script has kept a gradient past `zero_grad`, so that it keeps its values."""
-        pairs = map(is_, map(_grad, self.parameters), self._views)
-        dropped = [index for index, is_attached in enumerate(pairs) if not is_attached]
-        if not self._slices.are_kept(dropped):
-            return
-        if are_local:
-            kept = [self._views[index] for index in dropped]
-            average_on_first_use(kept, self._slices.without_views().finish)
-        self._drop_unused()
-        self._blank.clear()
-        self._slices.lay_out(self.parameters)
-
-    def _renew_views(self) -> None:
-        """Replace loose views. An old one stays its parameter's gradient, for `attach` to copy, if it was used."""
-        for index in self._slices.views_to_renew():
-            parameter, view = self.parameters[index], self._views[index]
-            if self._blank.pop(index, None) == torch_internals.version(view) and parameter.grad is view:
-                parameter.grad = None
-            self._slices.renew_view(index, parameter)
-
-    def _pack(self) -> None:
-        for span in self._slices.spans:
-            self._packing.pack(span)
+    def begin_pass(self, *, starts_early: bool = False) -> None:
+        """Prepare a backward pass. Slices may start early only in one that `average` will follow."""
+        if self._overlap and self._early:  # the last pass has raised, and the script has caught that
+            self._overlap.end()
+            self._early.receive()
+        self._early, self.is_averaged = None, False
+        for index in self._stop_waiting():
+            self.parameters[index].grad = None
+        if self._overlap and starts_early:
+            self._early = self._new_averaging()
+            self._overlap.begin(self._early)
 
     def average(self) -> None:
         if self.is_averaged:
             return
         if self._overlap:
             self._overlap.end()
-        self._pack()
-        are_views = all(map(is_, map(_grad, self.parameters), self._views))
-        if self._is_guarded or self._next_order or not are_views or self._slices.views_to_renew():
-            self.attach()
-        unused = self._unused()
-        trainable = [index for index in unused if self.parameters[index].requires_grad]
-        self._packing.note_unused(self.parameters[index] for index in trainable)
-        self._usage.report(trainable)
-        self._slices.finish()
-        used_elsewhere = self._usage.used_elsewhere(trainable) if trainable else set()
+        averaging, self._early = self._early or self._new_averaging(), None
+        parameters = self.parameters
+        unused = self._stop_waiting() + [index for index, parameter in enumerate(parameters) if parameter.grad is None]
+        elsewhere = averaging.finish(unused, [index for index in unused if parameters[index].requires_grad])
         for index in unused:
-            if index not in used_elsewhere:
-                self.parameters[index].grad = None
-        self._blank.clear()
-        self.is_averaged = True
+            if index not in elsewhere or parameters[index].grad is None:
+                parameters[index].grad = elsewhere.get(index)
+        self.is_averaged = self._will_recur = True
 
     def average_on_first_use(self) -> None:
-        average_before_bare_steps()
-        self._guard(not self.is_averaged)
+        """Leave the averaging until something uses a gradient's values.
+
+        In manual optimisation nobody knows whether a backward pass is the last before the step. Waiting for the step
+        would clip each rank's gradient separately; not waiting would average once per micro-batch.
+        """
+        if self.is_averaged or self._waiting:
+            return
+        deferred.average_before_bare_steps()
+        parameters = self.parameters
+        deferred.finish(parameters)  # of one that was kept from an earlier pass, and has been put back
+        # A script that lists the gradients before it uses any must also find those that only other ranks have.
+        missing = [index for index, one in enumerate(parameters) if one.grad is None and one.requires_grad]
+        self._blank = dict(zip(missing, self._layout.zeros(missing), strict=True)) if missing else {}
+        for index, zeros in self._blank.items():
+            parameters[index].grad = zeros
+        gradients = [_dense_gradient(parameters, index) for index in range(len(parameters))]
+        self._waiting = _AverageOnFirstUse(self, self._layout, gradients)
 
     def release(self) -> None:
         """Leave the parameters with ordinary gradients."""
         if self._overlap:
             self._overlap.remove()
-        self._guard(False)
-        self._drop_unused()
+        self._early = None
+        for index in self._stop_waiting():
+            self.parameters[index].grad = None
 
-    def _drop_unused(self) -> None:
-        for index in self._unused():
-            if self.parameters[index].grad is self._views[index]:
-                self.parameters[index].grad = None
+    def is_waiting(self, index: int, gradient: Tensor, work: deferred.Deferred) -> bool:
+        """Say whether `average` would do this work on the gradient."""
+        return work is self._waiting and self.parameters[index].grad is gradient
 
-    def _unused(self) -> list[int]:
-        views = self._views
-        return [index for index, version in self._blank.items() if torch_internals.version(views[index]) == version]
+    def _new_averaging(self) -> Averaging:
+        return Averaging(self._layout, partial(_dense_gradient, self.parameters), will_recur=self._will_recur)
 
-    def _guard(self, guarded: bool) -> None:
-        if guarded != self._is_guarded:
-            self._is_guarded = guarded
-            for view in self._views:
-                view.__class__ = self._guarded_type if guarded else Tensor
+    def _stop_waiting(self) -> list[int]:
+        """Release the parameters' gradients, and return the indices of those that are still blank."""
+        if self._waiting is None:
+            return []
+        released = self._waiting.release(partial(self.is_waiting, work=self._waiting))
+        blank, self._blank, self._waiting = self._blank, {}, None
+        return [
+            index for index, zeros in blank.items() if released[index] is zeros and not torch_internals.version(zeros)
+        ]
+
+
+class _AverageOnFirstUse(deferred.Deferred):
+    """Averages the parameters' gradients, or those that the script has kept past `zero_grad`, whichever it uses."""
+
+    def __init__(self, flat: FlatGradients, layout: Layout, gradients: Sequence[Tensor | None]) -> None:
+        super().__init__(gradients, deferred.Local)
+        self._flat, self._layout = weakref.ref(flat), layout  # weak, since its parameters hold the gradients
+
+    @override
+    def finish(self, used: Tensor) -> None:
+        flat = self._flat()
+        if flat and any(flat.is_waiting(index, used, self) for index in range(len(flat.parameters))):
+            flat.average()
+            return
+        kept = self.release(lambda index, gradient: not (flat and flat.is_waiting(index, gradient, self)))
+        Averaging(self._layout, kept.__getitem__, will_recur=True).finish([], [])
+
+
+def _dense_gradient(parameters: Sequence[Tensor], index: int) -> Tensor | None:
+    gradient = parameters[index].grad
+    if gradient is not None and gradient.is_sparse:
+        gradient = parameters[index].grad = gradient.to_dense()
+    return gradient

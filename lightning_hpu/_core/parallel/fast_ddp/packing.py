@@ -1,43 +1,52 @@
-"""Adds a whole slice's gradients into their views with one foreach call, where autograd would launch one for each."""
+"""Writes some gradients, already divided by the number of ranks, into one new tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lightning_hpu._core import torch_internals
+from lightning_hpu._core.update import graphs
+
+
+class Plan(NamedTuple):
+    """All that decides a slice's values, besides its gradients."""
+
+    ranks: int
+    dtype: torch.dtype
+    # For each gradient that lies in another order than its dimensions, as in channels-last: its place and that order.
+    orders: tuple[tuple[int, tuple[int, ...]], ...] = ()
 
 
 class Packing:
-    """Collects the gradients that autograd hands over, as it does for a parameter that has no `grad`.
+    """Packs in one launch on a card in eager mode, and otherwise in two."""
 
-    One that was ever unused does not wait again. So the lists settle, and a card compiles them only once.
-    """
+    def __init__(self, most_slices: int) -> None:
+        self._graphs = graphs.Graphs("The packing of gradients", compiled_at_once=2 * most_slices)
 
-    def __init__(self) -> None:
-        self._waiting: dict[int, tuple[Tensor, Tensor]] = {}  # a parameter and its view, which holds zeros
-        self._ever_unused: set[int] = set()
+    @torch_internals.hidden_from_dynamo
+    def __call__(self, plan: Plan, gradients: Sequence[Tensor], *, will_recur: bool) -> Tensor:
+        with graphs.as_kernel():
+            graph = None
+            if will_recur and all(map(graphs.is_plain, gradients)) and graphs.are_wanted():
+                graph = self._graphs.find(_pack, plan, gradients, partial(_trial, plan, gradients))
+            packed: Tensor = (graph(*gradients) if graph else _pack(plan, *gradients))[0]
+            return packed
 
-    def __contains__(self, index: int) -> bool:
-        return index in self._waiting
 
-    def admit(self, index: int, parameter: Tensor, view: Tensor) -> bool:
-        # The bridge writes a strided view by rewriting its whole storage, which the views of one launch would share.
-        if not (parameter.requires_grad and view.is_contiguous()) or id(parameter) in self._ever_unused:
-            return False
-        self._waiting[index] = parameter, view
-        return True
+def _pack(plan: Plan, *gradients: Tensor) -> tuple[Tensor]:
+    ordered = list(gradients)
+    for place, order in plan.orders:
+        ordered[place] = ordered[place].permute(order)
+    joined = torch_internals.flatten_dense_tensors(ordered)  # of a single tensor, this is a view
+    joined = joined.to(torch.promote_types(joined.dtype, plan.dtype))
+    return ((joined.div_(plan.ranks) if ordered[1:] else joined / plan.ranks).to(plan.dtype),)
 
-    def note_unused(self, parameters: Iterable[Tensor]) -> None:
-        self._ever_unused.update(map(id, parameters))
 
-    def pack(self, indices: range) -> None:
-        if not self._waiting:
-            return
-        pairs = [self._waiting.pop(index) for index in indices if index in self._waiting]
-        pairs = [(parameter, view) for parameter, view in pairs if parameter.grad is not None]
-        if pairs:
-            with torch.no_grad():
-                torch_internals.foreach_add_([view for _, view in pairs], [parameter.grad for parameter, _ in pairs])
-        for parameter, view in pairs:
-            parameter.grad = view
+def _trial(plan: Plan, gradients: Sequence[Tensor], graph: graphs.Graph) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Compare in parts, whose differences take little memory."""
+    (actual,), (expected,) = graph(*gradients), _pack(plan, *gradients)
+    parts = expected.chunk(8)
+    return zip(actual.chunk(8), parts, parts, strict=True)

@@ -17,13 +17,14 @@ from lightning_hpu._core.runtime import Runtime
 
 
 class FastDDP(SharingBuffers):
-    """Keeps gradients in flat buffers, and averages each once for an optimizer's step.
+    """Averages gradients in flat slices, once for an optimizer's step.
 
     Args:
-        by_model: Give each model a buffer, and not each optimizer. Under Fabric, optimizers come later or never.
+        by_model: Group the gradients by model, and not by optimizer. Under Fabric, optimizers come later or never.
     """
 
     name = "fast DDP"
+    renews_gradients = True
 
     def __init__(
         self, runtime: Runtime, wire_dtype: torch.dtype, *, broadcast_buffers: bool, overlap: bool, by_model: bool
@@ -86,14 +87,14 @@ class FastDDP(SharingBuffers):
 
 
 class _ByOptimizer(Wrapper):
-    """A model whose gradients lie in one buffer for each optimizer."""
+    """A model whose gradients are averaged for each optimizer apart."""
 
     def __init__(self, module: nn.Module, averager: GradientAverager, shares_buffers: bool) -> None:
         super().__init__(module, shares_buffers=shares_buffers)
         self.averager = averager
 
     def holders(self, optimizers: list[Optimizer]) -> list[Any]:
-        """Return the objects whose `param_groups` each get a buffer."""
+        """Return the objects whose `param_groups` are each averaged together."""
         return optimizers
 
     def after_backward(self, at_once: bool) -> None:
@@ -108,7 +109,7 @@ class _ByOptimizer(Wrapper):
 
 
 class _ByModel(_ByOptimizer):
-    """A model whose gradients lie in one buffer, which one averaging readies for all of its optimizers."""
+    """A model whose gradients are averaged once for all of its optimizers."""
 
     def __init__(self, module: nn.Module, averager: GradientAverager, shares_buffers: bool) -> None:
         super().__init__(module, averager, shares_buffers)

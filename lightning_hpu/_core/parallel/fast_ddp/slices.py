@@ -1,151 +1,163 @@
-"""The memory of some gradients, in slices, so that the first can travel while the backward pass fills the rest."""
+"""Averages gradients in slices, so that the first can travel while the backward pass makes the rest."""
 
-import copy
-import sys
-from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
-from operator import gt
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from lightning_hpu._core import torch_internals
+from lightning_hpu._core.parallel.fast_ddp.packing import Packing, Plan
 
 _ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
-_LEAST_BYTES = 4 << 20  # for a smaller buffer, slices would pay more in latency than they hide
+_LEAST_BYTES = 4 << 20  # for fewer gradients, slices would pay more in latency than they hide
 _FIRST_SHARE, _LARGEST_SHARE = 1 / 128, 1 / 16
 _LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
 
-_Transfer = tuple[Tensor, Tensor, Any]  # a slice, the same in the wire's type, and its collective
+
+class _Slice(NamedTuple):
+    members: list[int]  # the indices of its gradients, in the order in which they lie
+    places: list[tuple[torch.Size, tuple[int, ...], int]]  # the shape, the strides and the offset of each
+    size: int
+    plan: Plan
 
 
-class Slices:
-    """Averages its slices in one order on every rank, though each rank may start them at other moments.
+class Layout:
+    """Says where in which slice each gradient lies. It holds no gradient and no parameter.
 
-    Each slice has a storage of its own, because on a card a collective holds up every use of its storage.
+    The last slice ends with a flag for each parameter, which says whether any rank has used it.
 
     Attributes:
-        views: Each parameter's gradient.
-        spans: The indices of each slice's gradients.
+        ends: After how many gradients each slice ends.
     """
 
-    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype, *, whole: bool, gapless: bool) -> None:
-        self._whole, self._gapless = whole, gapless
-        self.lay_out(parameters)
-        dtype = parameters[0].dtype
-        keeps_type = wire_dtype == torch.float32 or dtype.is_complex
-        self._wire_dtype = torch.promote_types(dtype, torch.float32) if keeps_type else wire_dtype
-        self._ranks = dist.get_world_size()
-        self._under_way: list[_Transfer] = []
+    def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype) -> None:
+        self.dtype, self.device = parameters[0].dtype, parameters[0].device
+        if wire_dtype == torch.float32 or self.dtype.is_complex:
+            wire_dtype = torch.promote_types(self.dtype, torch.float32)
+        self.ends = _ends([parameter.nbytes for parameter in parameters])
+        models = [torch.empty_like(parameter, device="meta") for parameter in parameters]  # keeps channels-last
+        self.slices = [_slice(models, range(*pair), wire_dtype) for pair in pairwise([0, *self.ends])]
+        self.all_used = torch.ones(len(parameters), dtype=self.dtype, device=self.device)
+        self.pack = Packing(len(self.ends))
 
-    def lay_out(self, parameters: Sequence[Tensor]) -> None:
-        """Allocate slices for these parameters, after letting go of any earlier ones."""
-        self._slices: list[Tensor] = []
-        self.views: list[Tensor] = []
-        self._homes: list[tuple[Tensor, int]] = []  # each view's slice, and its offset there
-        self._ends = [len(parameters)] if self._whole else _ends([parameter.nbytes for parameter in parameters])
-        self.spans = [range(*pair) for pair in pairwise([0, *self._ends])]
-        # Without gaps, a card clips a slice as one tensor.
-        alignment = 1 if self._gapless or parameters[0].device.type == "hpu" else _ALIGNMENT
-        spare = 0 if self._gapless else len(parameters)
-        for span in self.spans:
-            self._add_slice(parameters[span.start : span.stop], alignment, spare if span.stop == len(parameters) else 0)
-        self.views = [_view(parameter, *home) for parameter, home in zip(parameters, self._homes, strict=True)]
-        self._own_references = sys.getrefcount(self.views[0])
-        self._own_users = list(map(torch_internals.storage_users, self._slices))
+    def zeros(self, indices: Sequence[int]) -> list[Tensor]:
+        """Return gradients of zeros for these parameters, in one launch."""
+        places = dict(pair for one in self.slices for pair in zip(one.members, one.places, strict=True))
+        *offsets, size = accumulate((places[index][0].numel() for index in indices), initial=0)
+        zeros = self.all_used.new_zeros(size)
+        # `.data` has a version counter of its own.
+        return [zeros.as_strided(*places[index][:2], at).data for index, at in zip(indices, offsets, strict=True)]
 
-    def are_kept(self, dropped: Sequence[int]) -> bool:
-        """Say whether anyone else holds one of these views, which are no parameter's gradient, or an alias of one."""
-        if not dropped or self._under_way:
-            return False
-        is_held = any(sys.getrefcount(self.views[index]) > self._own_references for index in dropped)
-        return is_held or any(map(gt, map(torch_internals.storage_users, self._slices), self._own_users))
 
-    def without_views(self) -> "Slices":
-        """Return an object that can still average the present slices once `lay_out` has replaced them."""
-        earlier = copy.copy(self)
-        earlier.views, earlier._under_way = [], []
-        return earlier
+class _Transfer(NamedTuple):
+    slice: _Slice
+    gradients: list[Tensor | None]
+    wire: Tensor
+
+
+class Averaging:
+    """Averages the slices once, in one order on every rank, though each rank may start them at other moments.
+
+    Each slice is new memory, and its gradients become views of it. So nothing is zeroed or overwritten, and the slice
+    lives as long as they do. It is also a storage of its own, since on a card a collective holds up its whole storage.
+
+    Args:
+        gradient: Gives the gradient at an index, or None if this rank has none.
+        will_recur: Whether later steps have this layout too, so that compiling for it pays.
+    """
+
+    def __init__(self, layout: Layout, gradient: Callable[[int], Tensor | None], *, will_recur: bool) -> None:
+        self._layout, self._gradient, self._will_recur = layout, gradient, will_recur
+        self._transfers: list[_Transfer] = []
+        self._collectives: list[Any] = []
 
     @property
-    def flags(self) -> Tensor:
-        """One element per parameter, at the end of the last slice. Slices that are `gapless` have none."""
-        return self._slices[-1][-len(self.views) :]
-
-    def _add_slice(self, parameters: Sequence[Tensor], alignment: int, spare: int) -> None:
-        *offsets, size = accumulate((p.numel() + -p.numel() % alignment for p in parameters), initial=0)
-        buffer = parameters[0].new_zeros(max(size + spare, 1))
-        self._slices.append(buffer)
-        self._homes += [(buffer, offset) for offset in offsets]
-
-    def is_loose(self, index: int) -> bool:
-        """Say whether `grad.data = ...` has given the view other memory."""
-        view, (buffer, offset) = self.views[index], self._homes[index]
-        if self._gapless:  # in lazy mode, a view's storage can lag behind its buffer's
-            return view.storage_offset() != offset
-        return not torch_internals.share_memory(view, buffer)
-
-    def views_to_renew(self) -> range:
-        every = range(len(self.views))
-        if any(map(self.is_loose, every)):
-            return every
-        # Other memory has the offset 0 too. Renewing one view needlessly costs only a copy.
-        return range(0 if torch_internals.share_memory(self.views[0], self._slices[0]) else 1)
-
-    def renew_view(self, index: int, parameter: Tensor) -> None:
-        self.views[index] = _view(parameter, *self._homes[index])
-
-    def __len__(self) -> int:
-        return len(self._slices)
-
-    def zero(self) -> None:
-        for buffer in self._slices:
-            buffer.zero_()
-
-    def due(self, ready: int) -> list[range]:
-        """Give the spans of the slices that have not started, and lie within the first `ready` gradients."""
-        return self.spans[len(self._under_way) : bisect_right(self._ends, ready)]
+    def started(self) -> int:
+        """How many slices have started."""
+        return len(self._transfers)
 
     def start_next(self) -> None:
-        self._under_way.append(self._send(self._slices[len(self._under_way)], async_op=True))
+        """Start a slice other than the last, whose gradients are final."""
+        self._pack_next()
+        self._send()
 
-    def has_started(self, gradient: int) -> bool:
-        return bool(self._under_way) and gradient < self._ends[len(self._under_way) - 1]
+    def finish(self, unused: Sequence[int], wanted: Sequence[int]) -> dict[int, Tensor]:
+        """Average the remaining slices, and return the averages of those `wanted` gradients that other ranks had.
 
-    def finish(self) -> None:
-        if len(self._slices) == 1:
-            self._receive(*self._send(self._slices[0], async_op=False))
-            return
-        while len(self._under_way) < len(self._slices):
-            self.start_next()
-        self.receive_started()
+        `unused` are the parameters that this rank has not used, and `wanted` those of them that it trains. Only a
+        rank that wants any waits for the card.
+        """
+        flags = self._layout.all_used
+        if unused:
+            flags = torch.ones_like(flags, device="cpu").index_fill_(0, torch.tensor(unused, device="cpu"), 0)
+            flags = flags.to(self._layout.device, non_blocking=True)
+        while (left := len(self._layout.slices) - self.started) > 0:
+            self._pack_next(*[flags] * (left == 1))
+        self._send()  # only now: in lazy mode, a collective between two slices would cut the backward graph
+        transfers = self.receive()
+        if not wanted:
+            return {}
+        is_used = transfers[-1].wire[-len(flags) :].tolist()
+        wanted = [index for index in wanted if is_used[index]]
+        places = {
+            index: (transfer.wire, place)
+            for transfer in transfers
+            for index, place in zip(transfer.slice.members, transfer.slice.places, strict=True)
+        }
+        return {index: places[index][0].as_strided(*places[index][1]).data for index in wanted}
 
-    def receive_started(self) -> None:
-        while self._under_way:
-            self._receive(*self._under_way.pop(0))
+    def receive(self) -> list[_Transfer]:
+        """Wait for the slices that have started, and return them in the gradients' type."""
+        received = []
+        while self._transfers:
+            transfer, collective = self._transfers.pop(0), self._collectives.pop(0)
+            if collective is not None:
+                collective.wait()
+            if transfer.wire.dtype != self._layout.dtype:
+                _adopt(transfer := transfer._replace(wire=transfer.wire.to(self._layout.dtype)))
+            received.append(transfer)
+        return received
 
-    def wait_on_host(self) -> None:
-        """Wait, after `finish`, until the last collective has ended. Every rank must then have begun it."""
-        self._slices[-1][:1].cpu()
+    def _pack_next(self, *flags: Tensor) -> None:
+        layout = self._layout
+        one = layout.slices[self.started]
+        gradients = list(map(self._gradient, one.members))
+        missing = [index for index, gradient in zip(one.members, gradients, strict=True) if gradient is None]
+        zeros = iter(layout.zeros(missing) if missing else ())
+        complete = [next(zeros) if gradient is None else gradient for gradient in gradients]
+        wire = layout.pack(one.plan, [*complete, *flags], will_recur=self._will_recur)
+        if (len(wire), complete[0].dtype) != (one.size + sum(map(len, flags)), layout.dtype):
+            raise RuntimeError(
+                "A parameter has changed its size or its type during training, which fast DDP cannot follow. Make a new"
+                " parameter in its place, and add that to the optimizer."
+            )
+        self._transfers.append(_Transfer(one, gradients, wire))
+        if wire.dtype == layout.dtype:  # this frees the gradients' first memory
+            _adopt(self._transfers[-1])
 
-    def _send(self, buffer: Tensor, async_op: bool) -> _Transfer:
-        wire = buffer if buffer.dtype == self._wire_dtype else buffer.to(self._wire_dtype)
-        return buffer, wire, dist.all_reduce(wire, async_op=async_op)
-
-    def _receive(self, buffer: Tensor, wire: Tensor, work: Any) -> None:
-        if work is not None:
-            work.wait()
-        wire.div_(self._ranks)  # only now: the lazy bridge's shortcut needs the buffer as its views have filled it
-        if wire is not buffer:
-            buffer.copy_(wire)
+    def _send(self) -> None:
+        for transfer in self._transfers[len(self._collectives) :]:
+            self._collectives.append(dist.all_reduce(transfer.wire, async_op=len(self._layout.slices) > 1))
 
 
-def _view(parameter: Tensor, buffer: Tensor, offset: int) -> Tensor:
-    strides = torch.empty_like(parameter, device="meta").stride()  # keeps channels-last
-    return buffer.as_strided(parameter.shape, strides, offset).data  # `.data` has a version counter of its own
+def _adopt(transfer: _Transfer) -> None:
+    """Make the gradients views of the slice. They stay the same objects, for a script that holds one."""
+    view = transfer.wire.as_strided
+    for gradient, place in zip(transfer.gradients, transfer.slice.places, strict=True):
+        if gradient is not None:
+            gradient.data = view(*place)
+
+
+def _slice(models: Sequence[Tensor], span: range, wire_dtype: torch.dtype) -> _Slice:
+    # Odd sizes go last, so that the others are aligned. Slices with the same shapes then also share a compiled graph.
+    members = sorted(span, key=lambda index: (models[index].numel() % _ALIGNMENT > 0, models[index].shape))
+    own = [models[index] for index in members]
+    *offsets, size = accumulate(map(Tensor.numel, own), initial=0)
+    orders = tuple((place, model.dim_order()) for place, model in enumerate(own) if not model.is_contiguous())
+    places = [(model.shape, model.stride(), offset) for model, offset in zip(own, offsets, strict=True)]
+    return _Slice(members, places, size, Plan(dist.get_world_size(), wire_dtype, orders))
 
 
 def _ends(sizes: list[int]) -> list[int]:

@@ -81,7 +81,7 @@ class FSDP(SharingBuffers):
     def clip_by_norm(
         self, optimizer: Optimizer, weights: Iterable[Tensor], max_norm: float, norm_type: float = 2.0
     ) -> Tensor:
-        return clipping.clip_by_norm(weights, max_norm, norm_type)
+        return clipping.clip_by_norm(optimizer, weights, max_norm, norm_type, self.runtime.compiled_clipping)
 
     @override
     def step(self, optimizer: Optimizer, closure: Closure | None, run: Callable[[Any], Any]) -> Any:

@@ -79,6 +79,7 @@ class ZeRO(SharingBuffers):
     def take_optimizer(self, optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Optimizer:
         """Refuse what the engine cannot take, and return the one optimizer with the switches applied."""
         setup.check_optimizers(optimizers, schedulers, is_zero=stage_of(self.config) > 0)
+        self.check_classes(type(optimizers[0]).__mro__)
         self.runtime.check_optimizers(optimizers)
         self.runtime.fuse(optimizers[0])
         return optimizers[0]

@@ -109,7 +109,8 @@ def _as_one_graph(traced: torch.fx.GraphModule, example_inputs: list[Any]) -> An
             with shapes.uncounted():
                 results = traced.forward(*inputs)
             read = [x for place, x in enumerate(inputs) if isinstance(x, torch.Tensor) and place not in written]
-            torch.ops.hpu._fused_([inputs[place] for place in written], read)
+            made = [x for x in results if isinstance(x, torch.Tensor) and not any(x is given for given in inputs)]
+            torch.ops.hpu._fused_([inputs[place] for place in written], read + made)  # each of these moves once
             return results
 
     return make_boxed_func(run)
