@@ -33,6 +33,7 @@ from lightning_hpu._core.config import AUTO, GaudiConfig
 from lightning_hpu._core.counters import Counters
 from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.layers import experts, fp8, linear, rms_norm
+from lightning_hpu._core.parallel import zero_redundancy
 from lightning_hpu._core.update import clipping as compiled_clipping
 from lightning_hpu._core.update import step as compiled_step
 
@@ -119,7 +120,7 @@ class Runtime:
 
     def check_optimizers(self, optimizers: Sequence[Optimizer]) -> None:
         if self.config.use_fused_adam:
-            optim.require_adamw(optimizers)
+            optim.require_adamw([zero_redundancy.stepped(optimizer) for optimizer in optimizers])
 
     def check_clipping(self, *, by_l2_norm: bool) -> None:
         if self.config.use_fused_clip_norm is True and not by_l2_norm:

@@ -101,9 +101,7 @@ class Parallelism:
     def set_up_optimizer(self, optimizer: Optimizer) -> None:
         """Refuse an optimizer that cannot work here, and otherwise apply the switches to it."""
         self.check_classes(type(optimizer).__mro__)
-        stepped = optimizer
-        if zero_redundancy.is_one(optimizer):
-            stepped = zero_redundancy.local_optimizer(optimizer)
+        if (stepped := zero_redundancy.stepped(optimizer)) is not optimizer:
             self.runtime.keep_until_undone(zero_redundancy.keep_scalar_moments_on_card(optimizer))
         self.runtime.apply(optimizers=[stepped])
         if optimizer not in self.optimizers:

@@ -2,28 +2,24 @@
 
 import sys
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 from torch.optim import Optimizer
 
 
-def is_one(optimizer: Optimizer) -> bool:
-    """Say whether this is such an optimizer, without the slow import of its package."""
-    package = sys.modules.get("torch.distributed.optim")
-    return package is not None and isinstance(optimizer, package.ZeroRedundancyOptimizer)
-
-
-def local_optimizer(optimizer: Any) -> Optimizer:
-    """Return the optimizer within, which is the one to speed up."""
+def stepped(optimizer: Any) -> Optimizer:
+    """Return the optimizer that changes the weights, which is the one to speed up. Any other kind does so itself."""
+    package = sys.modules.get("torch.distributed.optim")  # its import is slow
+    if package is None or not isinstance(optimizer, package.ZeroRedundancyOptimizer):
+        return cast(Optimizer, optimizer)
     if optimizer.join_device.type != optimizer.param_groups[0]["params"][0].device.type:
         raise MisconfigurationException(
             "This `ZeroRedundancyOptimizer` was made while the model was on the CPU, and would communicate there. Make"
             " it after `fabric.setup_module`, or in `configure_optimizers`."
         )
-    local: Optimizer = optimizer.optim
-    return local
+    return cast(Optimizer, optimizer.optim)
 
 
 def keep_scalar_moments_on_card(optimizer: Optimizer) -> AbstractContextManager[Any]:

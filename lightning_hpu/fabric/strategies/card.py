@@ -70,10 +70,10 @@ class OnCard:
         self.check_switches()  # again: they may have changed since the strategy was chosen
         self.runtime.take_card(getattr(self, "local_rank", 0), getattr(self, "num_processes", 1))
 
-    def announce(self, precision: str) -> None:
-        """Log what the run uses."""
+    def announce(self, precision: str, *, can_gain: bool = True) -> None:
+        """Log what the run uses, and if it `can_gain` from the switches, what to pass for more speed."""
         name = getattr(self, "strategy_name", type(self).__name__)
-        self.runtime.announce(name, getattr(self, "world_size", 1), precision)
+        self.runtime.announce(name, getattr(self, "world_size", 1), precision, can_gain=can_gain)
 
     def speed_up(self, module: nn.Module) -> None:
         """Graph or compile, as the switches say, a module that the model calls but does not contain.

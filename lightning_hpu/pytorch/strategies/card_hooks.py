@@ -29,7 +29,7 @@ class CardHooks(OnCard, StepHooks):
         self.check_callbacks()
         self.take_card()
         super().setup_environment()
-        self.announce(self.precision_plugin.precision)
+        self.announce(self.precision_plugin.precision, can_gain=not _internals.is_compiled(self.lightning_module))
 
     def check_callbacks(self) -> None:
         """Refuse those of Lightning's callbacks, and their subclasses, that cannot train under this strategy."""

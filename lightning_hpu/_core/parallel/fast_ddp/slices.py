@@ -116,7 +116,8 @@ class Averaging:
             if collective is not None:
                 collective.wait()
             if transfer.wire.dtype != self._layout.dtype:
-                _adopt(transfer := transfer._replace(wire=transfer.wire.to(self._layout.dtype)))
+                transfer = _Transfer(transfer.slice, transfer.gradients, transfer.wire.to(self._layout.dtype))
+                _adopt(transfer)
             received.append(transfer)
         return received
 

@@ -40,7 +40,7 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     for unit in units:
         meta_device.fill(unit, module)
         _shard_unit(unit, whole, options)
-    owners = [part for part in module.modules() if _own(part)]
+    owners = [part for part in module.modules() if not whole.issuperset(_own(part))]
     meta_device.fill(module, module)
     _shard_unit(root, whole, options | {"reshard_after_forward": False})
 
