@@ -21,7 +21,7 @@ from .harness import Result
 
 class Classifier(LightningModule):
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        return F.cross_entropy(self(batch[0]), batch[1])
+        return F.cross_entropy(self.forward(batch[0]), batch[1])
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-3)

@@ -1,13 +1,16 @@
 """`hpu_backend`, kept away from what it compiles wrongly or badly. Those operators run between the compiled parts."""
 
+import operator
 import os
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
+from torch.utils.checkpoint import checkpoint
 
 from lightning_hpu._core import torch_internals
 
@@ -15,6 +18,7 @@ Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 _BACKEND = "hpu_backend"
 _CALLS = ("call_function", "call_method", "call_module")
+_CHECKPOINT_MARK = "tag_activation_checkpoint"
 _MOST_SHAPES = 32  # of a graph that Dynamo has made symbolic
 _BRIDGE_DEFAULTS = {
     # These three passes break some graphs with einsum or convolutions.
@@ -39,16 +43,25 @@ def compile_as_it_is(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., 
 
 
 def compile_around_faults(
-    graph: fx.GraphModule, inputs: list[Any], compiler: Compiler = compile_as_it_is
+    graph: fx.GraphModule, inputs: list[Any], compiler: Compiler = compile_as_it_is, ends: Container[fx.Node] = ()
 ) -> Callable[..., Any]:
-    """Compile a graph of Dynamo's for the card, always with static shapes: some kernels fail on symbolic ones."""
+    """Compile a graph of Dynamo's for the card, always with static shapes: some kernels fail on symbolic ones.
+
+    `compiler` gets each stretch of the graph, and a new stretch begins after each node of `ends`.
+    """
     set_bridge_defaults()
+    _restore_checkpoints(graph, compiler)
     is_symbolic = any(_is_symbolic(node.meta.get("example_value")) for node in graph.graph.nodes)
     # The calls fall into stretches. Those with even numbers are compiled.
-    stretches, number = {}, 0
+    stretches, number, has_ended = {}, 0, False
     for node in graph.graph.nodes:
-        if node.op in _CALLS and _must_run_eagerly(node) != number % 2:
-            number += 1
+        if node.op in _CALLS and not _unpacks(node):
+            if _must_run_eagerly(node) != number % 2:
+                number += 1
+            elif has_ended:
+                number += 2
+            has_ended = False
+        has_ended |= node in ends
         stretches[node] = number
     if number == 0 and is_symbolic:
         return _Stretch(graph, compiler, is_symbolic=True)
@@ -61,7 +74,34 @@ def compile_around_faults(
     for even in range(0, number + 1, 2):
         if (part := getattr(whole, f"submod_{even}", None)) is not None:
             setattr(whole, f"submod_{even}", _Stretch(part, compiler, is_symbolic=is_symbolic))
-    return whole
+    return whole.forward
+
+
+def _restore_checkpoints(graph: fx.GraphModule, compiler: Compiler) -> None:
+    """Put real checkpoints for Dynamo's marks, which would draw other numbers in an uncompiled rerun."""
+    marks = [node for node in graph.graph.nodes if getattr(node.target, "__name__", "") == _CHECKPOINT_MARK]
+    for node in marks:
+        source, *inputs = node.args
+        name = f"checkpoint_{node.name}"
+        graph.add_module(name, _Checkpoint(getattr(graph, source.target), compiler))
+        node.op, node.target, node.args, node.kwargs = "call_module", name, tuple(inputs), {}
+        graph.graph.erase_node(source)
+    if marks:
+        graph.recompile()
+
+
+class _Checkpoint(nn.Module):
+    """Runs a compiled graph, and runs it again in the backward pass in place of keeping its activations."""
+
+    def __init__(self, graph: fx.GraphModule, compiler: Compiler) -> None:
+        super().__init__()
+        self._compile = partial(compile_around_faults, graph, compiler=compiler)
+        self._compiled: Callable[..., Any] | None = None
+
+    def forward(self, *inputs: Any) -> Any:
+        if self._compiled is None:
+            self._compiled = self._compile(list(inputs))
+        return checkpoint(self._compiled, *inputs, use_reentrant=False)
 
 
 class _Stretch(nn.Module):
@@ -103,9 +143,17 @@ def _is_symbolic(value: Any) -> bool:
     return any(isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) for number in numbers)
 
 
+def _unpacks(node: fx.Node) -> bool:
+    """Whether it only takes one of several results, and so belongs with the call that gave them."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return isinstance(source, fx.Node) and isinstance(source.meta.get("example_value"), tuple | list)
+
+
 def _must_run_eagerly(node: fx.Node) -> bool:
     if node.target == "item" or node.meta.get("unbacked_bindings"):  # later shapes or numbers depend on its values
         return True
+    if node.op == "call_module":
+        return isinstance(getattr(node.graph.owning_module, str(node.target), None), _Checkpoint)
     if node.op != "call_function":
         return False
     name = getattr(node.target, "__name__", "")
@@ -115,7 +163,7 @@ def _must_run_eagerly(node: fx.Node) -> bool:
 
 
 def _nested_nodes(node: fx.Node) -> list[fx.Node]:
-    """Those of the graphs that an autograd function or a checkpoint runs."""
+    """Those of the graphs that an autograd function runs."""
     owner = node.graph.owning_module
     given = [getattr(owner, str(source.target), None) for source in node.all_input_nodes if source.op == "get_attr"]
     return [inner for graph in given if isinstance(graph, torch.fx.GraphModule) for inner in graph.graph.nodes]

@@ -1,6 +1,7 @@
 """`torch_compile` gives the results of plain PyTorch, whatever the model does and however the compiler fails."""
 
 import copy
+import inspect
 import pickle
 import warnings
 from contextlib import contextmanager
@@ -125,8 +126,8 @@ def blocks(*middle):
 def test_a_faulty_graph_runs_plainly_and_is_named_once(faults, words):
     graphs = break_compiler(**faults)
     with named(words):
-        Pair(blocks(nn.BatchNorm1d(8))).step(times=2)
-    assert len(graphs) == 2  # the first block's input needs no gradient
+        Pair(blocks(nn.BatchNorm1d(8))).step(lambda model, x: model(x.requires_grad_() + 1).square().sum(), times=2)
+    assert len(graphs) == 1
 
 
 def test_the_check_leaves_no_trace():
@@ -183,6 +184,22 @@ def test_both_runs_of_a_checkpoint_drop_the_same(is_reentrant):
         model.zero_grad()
         output.sum().backward()
         torch.testing.assert_close(model[0].bias.grad, 2.0 * (output != 0).sum(0))
+
+
+@pytest.mark.parametrize("fault", [draws_otherwise, refuses])
+def test_a_checkpoint_within_a_region_saves_memory_and_drops_the_same(fault):
+    class Saving(nn.Linear):
+        def forward(self, x):
+            return checkpoint(lambda x: F.dropout(F.linear(x.sin(), self.weight, self.bias)), x, use_reentrant=False)
+
+    break_compiler(forward=fault)
+    model, x, saved = Pair(Saving(8, 8)).model, torch.randn(4, 8, device="hpu"), []
+    with named(*["failed to compile"] * (fault is refuses)):
+        with torch.autograd.graph.saved_tensors_hooks(lambda kept: saved.append(kept) or kept, lambda kept: kept):
+            output = model(x)
+        output.sum().backward()
+    torch.testing.assert_close(model.bias.grad, 2.0 * (output != 0).sum(0))
+    assert not any(kept.shape == x.shape and kept.data_ptr() != x.data_ptr() for kept in saved)
 
 
 def test_code_that_cannot_be_traced_runs_once_and_its_parts_are_compiled():
@@ -297,12 +314,27 @@ def test_an_unused_output_gives_no_gradient_and_a_graph_may_be_kept(lazy):
     Pair(TwoHeads({"used": mlp(), "unused": mlp()}), lazy).step(twice, times=3)
 
 
+def test_features_that_a_model_hands_out_get_their_whole_gradient():
+    class Explained(Block):
+        def forward(self, x):
+            features = self.inner[0](x).chunk(2, 1)
+            return features[0], self.inner[2](torch.cat(features, 1).tanh())
+
+    def loss(model, x):
+        features, scores = model(x)
+        features.register_hook(lambda gradient: -gradient)
+        return (torch.autograd.grad(scores.sum(), features, retain_graph=True)[0] * features).sum() + scores.sum()
+
+    Pair(Explained()).step(loss)
+
+
 def test_a_copy_of_a_routed_module_has_its_own_weights(lazy):
     class Model(Regression):
         def forward(self, x):
             return self.net(x)
 
     model, x = Pair(Model(), lazy).model, torch.ones(1, 8, device="hpu")
+    assert list(inspect.signature(model.forward).parameters) == ["x"]
     twin = copy.deepcopy(model)
     nn.init.zeros_(twin.net[2].weight)
     torch.testing.assert_close(twin(x)[0], twin.net[2].bias)
@@ -310,7 +342,9 @@ def test_a_copy_of_a_routed_module_has_its_own_weights(lazy):
 
 
 @pytest.mark.hpu(ranks=2)
-@pytest.mark.parametrize("kind", [HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy])
+@pytest.mark.parametrize(
+    "kind", [HPUDDPStrategy, pytest.param(HPUFastDDPStrategy, marks=pytest.mark.exhaustive), HPUFSDPStrategy]
+)
 def test_ranks_may_decide_differently(kind):
     class Model(Regression):
         def forward(self, x):

@@ -20,8 +20,10 @@ from lightning_hpu._core.compilation.backward import Backward
 class _Thread(threading.local):
     """What the graphs must know of the call that they are a part of."""
 
-    warn: Callable[[str], None]  # names the running region
-    expects_second_derivative = False
+    def __init__(self) -> None:
+        self.warn: Callable[[str], None] = lambda _: None  # names the running region
+        self.expects_second_derivative = False
+        self.has_cache = False  # of keys and values, which are outputs that nobody differentiates by
 
 
 thread = _Thread()
@@ -31,7 +33,14 @@ _graphs: WeakValueDictionary[Hashable, "_Graph"] = WeakValueDictionary()
 
 def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Serve as Dynamo's backend for regions."""
-    return compile_backend.compile_around_faults(graph, inputs, _at_first_call)
+    # Autograd must pass through an output that the graph also uses, or its hooks would miss a part of its gradient.
+    outputs = () if thread.has_cache else graph.graph.output_node().all_input_nodes
+    ends = {
+        node
+        for node in outputs
+        if len(node.users) > 1 and getattr(node.meta.get("example_value"), "requires_grad", False)
+    }
+    return compile_backend.compile_around_faults(graph, inputs, _at_first_call, ends)
 
 
 def summary(error: Exception) -> str:

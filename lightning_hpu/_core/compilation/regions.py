@@ -8,9 +8,9 @@ import threading
 import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from lightning_hpu._core import compile_backend, kernels, torch_internals
 from lightning_hpu._core.compilation import _internals, checked, choice
+from lightning_hpu._core.modules import is_lightning_module
 
 _TRACED_AT_ONCE, _MOST_TRACES = 8, 64
 _CALLS_PER_TRACE = 16  # each further trace is earned by so many calls of compiled code
@@ -45,7 +46,7 @@ class CompiledRegions:
         if kernels.settings != CompiledRegions._last_settings:
             CompiledRegions._last_settings = kernels.settings
             torch.compiler.reset()  # Dynamo cannot know that its graphs hold other kernels
-        self._routed: list[nn.Module] = []
+        self._undo = ExitStack()
         self._kinds: dict[Hashable, _Kind] = {}
         self.add_model(model)
 
@@ -60,27 +61,42 @@ class CompiledRegions:
 
     def remove(self) -> None:
         """Let all modules run as usual again."""
-        for module in self._routed:
-            torch_internals.route_calls(module, None)
+        self._undo.close()
 
     def _add(self, module: nn.Module, name: str, traces: int) -> None:
-        if torch_internals.is_routed(module):
+        if torch_internals.is_routed(module) or isinstance(module.forward, _Forward):
             return
-        call: Callable[..., Any] = partial(torch_internals.call_unrouted, module)
+        plain = call = partial(torch_internals.call_unrouted, module)
         if traces:
             key = choice.kind_of(module)
             if key not in self._kinds:
                 self._kinds[key] = _Kind(key, traces)
-            call = _Region(module, name or type(module).__name__, self._kinds[key])
-        torch_internals.route_calls(module, partial(_route, module, call))
-        self._routed.append(module)
+            region = _Region(module, name or type(module).__name__, self._kinds[key])
+            if is_lightning_module(module) and module.forward == MethodType(type(module).forward, module):
+                vars(module)["forward"] = _Forward(_route, module, module.forward, region.forward)
+                self._undo.callback(vars(module).pop, "forward", None)
+                return
+            call = partial(region.call)
+        torch_internals.route_calls(module, partial(_route, module, plain, call))
+        self._undo.callback(torch_internals.route_calls, module, None)
 
 
-def _route(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+class _Forward(partial[Any]):
+    """Stands for a LightningModule's `forward`, which its steps often call by name."""
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.args[1]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.args[0], "forward")  # a copy of the module gets the method of its class
+
+
+def _route(module: nn.Module, plain: Callable[..., Any], call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():  # as a part of a larger graph
-        return torch_internals.call_unrouted(module, *args, **kwargs)
+        return plain(*args, **kwargs)
     if getattr(module.forward, "__name__", "") == "wrapped_forward":  # how Lightning sends a step through a wrapper
-        return torch_internals.call_unrouted(module, *args, **kwargs)
+        return plain(*args, **kwargs)
     return _enter(call, args, kwargs)
 
 
@@ -133,12 +149,11 @@ class _Region:
         self._had_hooks_within = False
         kind.regions.append(self)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call the module, with its hooks."""
         module = self._module
-        if _internals.is_watched() or _thread.plain_in_checkpoint == torch_internals.has_saved_tensor_hooks():
-            return torch_internals.call_unrouted(module, *args, **kwargs)
-        if not _internals.has_hooks(module):
-            return self._forward(*args, **kwargs)
+        if not (_internals.has_hooks(module) or torch_internals.global_module_hooks()):
+            return self.forward(*args, **kwargs)
         own = vars(module).get("forward")
 
         def put_back() -> None:
@@ -148,7 +163,7 @@ class _Region:
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             put_back()
-            return self._forward(*args, **kwargs)
+            return self.forward(*args, **kwargs)
 
         vars(module)["forward"] = forward
         try:
@@ -156,61 +171,71 @@ class _Region:
         finally:
             put_back()
 
-    def _forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the module's `forward`, compiled if it can be."""
         module, kind = self._module, self._kind
+        call = module, isinstance(module.forward, _Forward), args, kwargs
         is_checkpointed = torch_internals.has_saved_tensor_hooks()
+        if _internals.is_watched() or _thread.plain_in_checkpoint == is_checkpointed:
+            return _plain(*call)
         if is_checkpointed and torch_internals.current_backward_pass() == -1:
             self._had_hooks_within = _has_hooks_within(module)
         if is_checkpointed and self._had_hooks_within:  # both runs of a checkpoint must take one path
-            return module.forward(*args, **kwargs)
+            return _plain(*call)
 
         checked.thread.warn = self._warn
-        if (result := kind.run(module, args, kwargs)) is not _NOT_TRACED:
+        if (result := kind.run(*call)) is not _NOT_TRACED:
             self.calls += 1
             return result
         if _has_hooks_within(module):  # a traced hook would see tensors that gradients do not pass through
-            return module.forward(*args, **kwargs)
-        if any(map(_is_growing_cache, (*args, *kwargs.values()))):
-            return self._run_in_parts("gets a cache that grows with each token (a static one does not)", args, kwargs)
+            return _plain(*call)
+        caches = [x for x in (*args, *kwargs.values()) if hasattr(x, "is_compileable")]  # those of Transformers
+        if any(map(_is_growing, caches)):
+            return self._run_in_parts("gets a cache that grows with each token (a static one does not)", call)
         shapes = tuple(x.shape for x in torch_internals.tree_leaves((args, kwargs)) if isinstance(x, Tensor))
         if not kind.may_trace(self, shapes):
             kind.is_closed |= is_checkpointed
             if shapes in kind.shapes:
-                return self._run_in_parts("keeps getting new Python values", args, kwargs)
+                return self._run_in_parts("keeps getting new Python values", call)
             self._warn("keeps getting new shapes, and runs uncompiled for them. Pad its inputs to a few shapes.")
             with _parts_uncompiled():
-                return module.forward(*args, **kwargs)
+                return _plain(*call)
         if kind.is_closed:
-            return module.forward(*args, **kwargs)
+            return _plain(*call)
 
+        checked.thread.has_cache = bool(caches)
         try:
             with _internals.tracing_whole():
-                result = kind.trace(module, args, kwargs)
+                result = kind.trace(*call)
         except Exception as error:
             if any(frame.f_code.co_name == _traced.__name__ for frame, _ in traceback.walk_tb(error.__traceback__)):
                 raise  # it was running, and no longer being traced
             obstacle = f"cannot be traced as one graph ({checked.summary(error)})"
         else:
             if result is _NOT_TRACED:  # compilation is turned off
-                return module.forward(*args, **kwargs)
+                return _plain(*call)
             self.traces += 1
             kind.shapes.add(shapes)
             return result
-        result = self._run_in_parts(obstacle, args, kwargs)  # which raises if the fault is the caller's
+        result = self._run_in_parts(obstacle, call)  # which raises if the fault is the caller's
         kind.is_closed = True
         return result
 
-    def _run_in_parts(self, reason: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_in_parts(self, reason: str, call: tuple[Any, ...]) -> Any:
         """Run `forward` as Python, and name the module unless one of its parts turns out to be the cause."""
         before = _thread.warnings
-        result = self._module.forward(*args, **kwargs)
+        result = _plain(*call)
         if _thread.warnings == before:
             self._warn(f"{reason}, so it runs as Python. Its parts are compiled where they can be.")
         return result
 
 
-def _traced(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return module.forward(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
+def _plain(module: nn.Module, by_class: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return type(module).forward(module, *args, **kwargs) if by_class else module.forward(*args, **kwargs)
+
+
+def _traced(module: nn.Module, by_class: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _plain(module, by_class, args, kwargs) if torch.compiler.is_dynamo_compiling() else _NOT_TRACED
 
 
 @cache  # for the whole process, so that a second run traces nothing
@@ -224,10 +249,9 @@ def _has_hooks_within(module: nn.Module) -> bool:
     return any(_internals.has_hooks(part) for part in module.modules() if part is not module)
 
 
-def _is_growing_cache(value: Any) -> bool:
-    """Whether this is one of Transformers' dynamic caches, in a step of decoding."""
-    is_dynamic = getattr(value, "is_compileable", True) is False
-    return is_dynamic and not torch.is_grad_enabled() and getattr(value, "is_initialized", True)
+def _is_growing(cache: Any) -> bool:
+    """Whether this is a dynamic cache in a step of decoding."""
+    return not (cache.is_compileable or torch.is_grad_enabled()) and getattr(cache, "is_initialized", True)
 
 
 @contextmanager
