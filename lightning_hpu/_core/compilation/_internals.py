@@ -25,17 +25,15 @@ def tracing_whole() -> Iterator[None]:
     once = "skip_fwd_side_effects_in_bwd_under_checkpoint"
     settings = torch._dynamo.config.patch(
         **({once: True} if hasattr(torch._dynamo.config, once) else {}),
+        recompile_limit=_VARIANTS_PER_FUNCTION,
+        accumulated_recompile_limit=_VARIANTS_PER_FUNCTION,
         skip_nnmodule_hook_guards=False,
         skip_fsdp_guards=False,
         optimize_ddp=False,  # it would hand pieces with fake inputs to the backend
         rewrite_assert_with_torch_assert=False,  # which would raise another kind of error
         suppress_errors=False,
     )
-    with (
-        settings,
-        torch_internals.allow_recompilations(_VARIANTS_PER_FUNCTION),
-        torch._dynamo.error_on_graph_break(True),
-    ):
+    with settings, torch._dynamo.error_on_graph_break(True):
         yield
 
 

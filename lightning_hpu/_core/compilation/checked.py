@@ -68,8 +68,12 @@ class _Graph:
         self._trials = 0
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        if self._compiled is None and self._fault is None:
-            self._try(inputs)
+        if self._compiled is None and self._fault is None and (obstacle := self._try(inputs)):
+            outputs = self._plain.forward(*inputs)  # which raises if the fault is the caller's
+            self._trials += 1
+            if self._trials == _MOST_TRIALS:
+                self._fault = f"it cannot be checked: {obstacle}"
+            return outputs
         if self._fault is not None:
             thread.warn(f"runs uncompiled, which is slower on a card, because {self._fault}")
         if self._compiled is None or self._is_needed_again():
@@ -85,19 +89,17 @@ class _Graph:
         is_expected = thread.expects_second_derivative and not torch_internals.has_saved_tensor_hooks()
         return is_expected and not self._effects.is_repeatable
 
-    def _try(self, inputs: Sequence[Any]) -> None:
+    def _try(self, inputs: Sequence[Any]) -> str | None:
+        """Compile and check the graph. If its plain operators fail, return their error and decide nothing."""
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if any(map(torch_internals.is_transformed, tensors)):  # their collectives would lie within the graph
             self._fault = "it works on sharded tensors."
-            return
+            return None
         attempt = trial.Trial(inputs)
         try:
             expected = attempt.run_plainly(self._plain)
-        except Exception as error:  # the real call will raise it, unless it came from the backward pass
-            self._trials += 1
-            if self._trials == _MOST_TRIALS:
-                self._fault = f"it cannot be checked: {summary(error)}"
-            return
+        except Exception as error:
+            return summary(error)
         try:
             with _internals.backward_without_autocast():
                 compiled, actual = attempt.check(self._plain, expected, compile_backend.compile_as_it_is)
@@ -108,6 +110,7 @@ class _Graph:
         else:
             self._compiled, self._effects = compiled, attempt.effects
             self._backward = Backward(self._plain, expected.wiring, actual.wiring, attempt.effects.is_repeatable)
+        return None
 
 
 def _identity(traced: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
