@@ -92,8 +92,8 @@ def test_the_vendors_clipping_takes_only_what_it_can(monkeypatch):
         assert (total.item(), len(kernels)) == (pytest.approx(144 ** (1 / norm), rel=0.01), is_fused)
 
 
-@pytest.mark.hpu(lazy=True, env=AS_ON_THE_COMMAND_LINE)
-def test_a_gradient_penalty_trains():
+@pytest.mark.hpu(env=AS_ON_THE_COMMAND_LINE)
+def test_a_gradient_penalty_trains(lazy):
     class Penalised(Regression):
         def loss(self, batch, *_):
             x = batch[0].clone().requires_grad_()
