@@ -46,7 +46,9 @@ class Exchange:
     @cached_property
     def _store(self) -> Any:
         _opened[self._topic] += 1  # on first use, so that an exchange which only some ranks have built takes no number
-        return job_store(f"{self._topic}/{_opened[self._topic]}")
+        store = job_store(f"{self._topic}/{_opened[self._topic]}")
+        store.set_timeout(self._timeout)
+        return store
 
     def gather(self, value: Any) -> list[Any]:
         """Give each rank's value, in the order of the ranks. The values are small, and travel as JSON."""
@@ -55,20 +57,27 @@ class Exchange:
         for listener in listeners:
             listener(self._topic)
         with interception.joining("exchange", tuple(range(dist.get_world_size()))):
-            store, turn = self._store, self._turn
-            self._turn += 1
-            store.append(f"{turn}/values", json.dumps([dist.get_rank(), value]) + "\n")
-            if store.add(f"{turn}/arrived", 1) == dist.get_world_size():
-                for key in ("values", "arrived", "complete", "readers", "read"):  # all ranks have left the last round
-                    store.delete_key(f"{turn - 1}/{key}")
-                store.set(f"{turn}/complete", "")
-            store.wait([f"{turn}/complete"], self._timeout)
-            by_rank = dict(map(json.loads, store.get(f"{turn}/values").splitlines()))
-            if store.add(f"{turn}/readers", 1) == dist.get_world_size():
-                store.set(f"{turn}/read", "")
-            if dist.get_rank() == 0:  # it may hold the store, and exit right after this
-                store.wait([f"{turn}/read"], self._timeout)
+            by_rank = dict(map(json.loads, self._meet(json.dumps([dist.get_rank(), value]) + "\n").splitlines()))
         return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def _meet(self, line: str) -> bytes:
+        """Return the lines of all ranks. A stream of batches does this in each step, so it asks the store seldom."""
+        store, turn, size = self._store, self._turn, dist.get_world_size()
+        self._turn += 1
+        store.append("lines", line)
+        lines: bytes
+        if store.add("arrivals", 1) == self._turn * size:
+            lines = store.get("lines")
+            store.multi_set(["lines", f"{turn}/all"], ["", lines])
+            for key in ("all", "read"):  # all ranks have left the last round
+                store.delete_key(f"{turn - 1}/{key}")
+        else:
+            lines = store.get(f"{turn}/all")
+        if dist.get_rank() == 0:  # it may hold the store, and exit right after this
+            store.wait([f"{turn}/read"])
+        elif store.add("readers", 1) == self._turn * (size - 1):
+            store.set(f"{turn}/read", "")
+        return lines
 
     def deliver(self, parcels: Mapping[int, bytes]) -> bytes:
         """Send each parcel to its rank, and give the one for this rank. A rank gets at most one, of any size."""
