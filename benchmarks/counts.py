@@ -44,8 +44,6 @@ def run(device: str) -> Iterator[Result | str]:
     for name, rows, prompt in (("bloomz-7b1", 1, 7), ("Meta-Llama-3-8B", 8, 1000), ("Meta-Llama-3-8B", 64, 1000)):
         what = f"decoding {name} at batch {rows} after {prompt} tokens: bytes over weights and cache in use"
         yield Result(what, [_decoding(name, rows, prompt)], at_most=1.15)
-    launches = _stock("updating", lazy=False).work.operators - _stock("not updating", lazy=False).work.operators
-    yield Result("bert-base: operators launched by AdamW and clipping, with no switch", [launches], at_most=12)
     tuned, fast = (_stock(f"host-bound, {name}", lazy=False).work.operators for name in ("tuned", "fast"))
     yield Result(f"bound by the host: tuned `hpu_ddp`'s {tuned:,.0f} operators over `hpu_fast_ddp`'s", [tuned / fast])
     yield "\n" + "\n".join(table) + "\n"

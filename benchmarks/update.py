@@ -21,6 +21,8 @@ def run(device: str) -> Iterator[Result]:
     if device != "cpu":
         return
     passes = _estimate("bert-base", "passes alone").work.operators
+    fsdp = _estimate("bert-base", "FSDP").work.operators - _estimate("bert-base", "FSDP, passes alone").work.operators
+    yield Result("FSDP: launches to clip and update bert-base", [fsdp])
     for strategy, (most_bytes, most_memory, most_launches) in _TARGETS.items():
         layers, bert = _estimate("layers", strategy), _estimate("bert-base", strategy)
         moved, peak = layers.work.bytes_moved / _PARAMETERS - _PASSES, layers.memory.total / (4 * _PARAMETERS)

@@ -59,24 +59,6 @@ class Generation(LightningModule):
             self.model.generate(batch, attention_mask=torch.ones_like(batch), max_new_tokens=100, eos_token_id=None)
 
 
-class Updating(LightningModule):
-    """With the Trainer's own clipping and step, or with neither."""
-
-    def __init__(self, *, updates: bool) -> None:
-        super().__init__()
-        self.model, self.updates = T.BertForMaskedLM(T.BertConfig()), updates
-        self.spare = torch.nn.Parameter(torch.zeros(1))  # it gets no gradient
-
-    def training_step(self, tokens: Any) -> Any:
-        return self.model(tokens, labels=tokens).loss
-
-    def on_before_zero_grad(self, optimizer: Any) -> None:
-        self.zero_grad()  # or adding to the gradients outside the optimizer would count as launches
-
-    def configure_optimizers(self) -> Any:
-        return torch.optim.AdamW(self.parameters() if self.updates else [self.spare])
-
-
 def _fit(module: LightningModule, batch: Any, devices: int = 1, precision: Any = "bf16-mixed", **options: Any) -> None:
     if devices > 1:
         options.setdefault("strategy", HPUDDPStrategy(gradient_as_bucket_view=True, broadcast_buffers=False))
@@ -113,8 +95,6 @@ if __name__ == "__main__":
         strategy = {"strategy": "hpu_fast_ddp"} if case.endswith("fast") else {}
         module = MaskedLM(HOST.layers, HOST.width, HOST.vocabulary, is_fused=False)
         _fit(module, _tokens(*HOST.batch), 2, "32-true", **strategy)
-    elif case.endswith("updating"):
-        _fit(Updating(updates=case == "updating"), _tokens(2, 16), gradient_clip_val=1 if case == "updating" else None)
     else:
         prompts = _tokens(1, 7) if case in CONFIGS else ["a"] * 4
         Trainer(accelerator="hpu", devices=1).predict(Generation(case), iter([prompts]))

@@ -46,9 +46,7 @@ class Model(LightningModule):
 
 if __name__ == "__main__":
     name, kind = sys.argv[1:]
-    model = Model(name, updates=kind in STRATEGIES)
-    options = (
-        {"strategy": STRATEGIES[kind](), "devices": 8, "gradient_clip_val": 1} if model.updates else {"devices": 1}
-    )
+    model, kind = Model(name, updates="passes alone" not in kind), kind.partition(",")[0]
+    options = {"strategy": STRATEGIES[kind](), "devices": 8} if kind in STRATEGIES else {"devices": 1}
     batch = torch.full((2, 16), 5) if model.is_bert else torch.ones(1, WIDTH)
-    Trainer(accelerator="hpu", **options).fit(model, iter([batch] * 3))
+    Trainer(accelerator="hpu", gradient_clip_val=1, **options).fit(model, iter([batch] * 3))

@@ -169,6 +169,22 @@ def test_under_fast_ddp_a_gradient_stays_the_same_object_and_zero_grad_frees_its
 
 
 @pytest.mark.hpu(ranks=2)
+def test_fast_ddp_refuses_a_parameter_that_has_changed_its_size_and_a_redundancy_optimizer_from_the_cpu():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    run, net = fabric("hpu_fast_ddp"), nn.Linear(4, 4, bias=False)
+    with pytest.raises(MisconfigurationException, match=r"after `fabric\.setup_module`"):
+        run.setup(net, ZeroRedundancyOptimizer(net.parameters(), torch.optim.SGD))
+    run.strategy.teardown()
+    model, x = run.setup(net), torch.ones(2, 4, device=run.device)
+    run.backward(model(x).sum())
+    model.zero_grad()
+    net.weight.data = net.weight.data.repeat(2, 1)
+    with pytest.raises(RuntimeError, match="changed its size"):
+        run.backward(model(x).sum())
+
+
+@pytest.mark.hpu(ranks=2)
 def test_a_critic_frozen_in_turn_a_frozen_copy_and_a_parameter_of_the_loss():
     def train(inputs, set_up, backward, device):
         generator, critic, frozen = network(), network(), network().requires_grad_(False)

@@ -1,5 +1,7 @@
 """Two real ranks with different data must get the weights that plain PyTorch gets on the joined batch."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -184,6 +186,18 @@ class TestSlices:
         assert_same_weights(model, train_in_plain_pytorch(Counted(), ranks=2))
         # The unused layer lies in two slices or in one, and its zeros take a launch in each.
         assert {(cost.flushes - passes, cost.compilations) for cost in readings[2:]} == {(9 if is_sliced else 2, 0)}
+
+    @pytest.mark.filterwarnings("error:.*runs as PyTorch's loop")
+    def test_channels_last_and_odd_sizes_keep_their_layout(self, fit, small_slices):
+        def make():
+            layers = nn.Unflatten(1, (2, 2, 2)), nn.Conv2d(2, 3, 2, padding=1), nn.Conv2d(3, 2, 2), nn.Flatten()
+            return Regression(lambda: nn.Sequential(*layers).to(memory_format=torch.channels_last))
+
+        torch.manual_seed(0)
+        model = make()
+        reference = copy.deepcopy(model)
+        fit(model, gradient_clip_val=0.1)
+        assert_same_weights(model, train_in_plain_pytorch(reference, ranks=2, clip=0.1))
 
     def test_shared_and_unused_parameters(self, fit, small_slices):
         model = Branches()

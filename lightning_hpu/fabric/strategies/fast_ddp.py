@@ -21,12 +21,12 @@ from .rank_hooks import RankHooks
 
 
 class HPUFastDDPStrategy(CardHooks, RankHooks, DDPStrategy):
-    """Keeps each model's gradients in one flat buffer, and averages it in place.
+    """Averages each model's gradients in a few flat slices.
 
     Args:
         wire_dtype: The type in which gradients travel: `torch.float32`, or `torch.bfloat16` for half the bytes.
         broadcast_buffers: Give every rank the buffers of rank 0 after each optimizer step.
-        overlap: Average a large buffer in a few slices, each as soon as the backward pass has filled it.
+        overlap: Start averaging each slice as soon as the backward pass has made its gradients.
     """
 
     strategy_name = "hpu_fast_ddp"

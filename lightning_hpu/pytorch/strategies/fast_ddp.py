@@ -24,12 +24,12 @@ from .step_hooks import StepHooks
 
 
 class FastDDPStrategy(StepHooks, RankHooks, DDPStrategy):
-    """Keeps gradients in one flat buffer and averages it once per optimizer step.
+    """Averages gradients in a few flat slices, once per optimizer step.
 
     Args:
         wire_dtype: The type in which gradients travel: `torch.float32`, or `torch.bfloat16` for half the bytes.
         broadcast_buffers: Give every rank the buffers of rank 0, as DDP does.
-        overlap: Average a large buffer in a few slices, each as soon as the backward pass has filled it.
+        overlap: Start averaging each slice as soon as the backward pass has made its gradients.
         start_method: How the ranks start: `"popen"` runs the script again, and the others are `multiprocessing`'s.
     """
 
