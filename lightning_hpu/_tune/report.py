@@ -145,7 +145,7 @@ def _verdict(row: Row) -> str:
 
 def _entry(row: Row) -> dict[str, Any]:
     candidate, measurement = row.candidate, row.measurement
-    entry = {"name": candidate.name, "mode": candidate.mode, "switches": candidate.changes}
+    entry: dict[str, Any] = {"name": candidate.name, "mode": candidate.mode, "switches": candidate.changes}
     entry |= {"losses": row.losses or None, "failure": row.failure and str(row.failure)}
     if measurement is None:
         return entry

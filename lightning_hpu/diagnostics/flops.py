@@ -37,7 +37,8 @@ class FlopCounter(TorchFunctionMode):
         elif name.startswith("fp8_gemm"):
             self._in_kernels += 3 * 2 * result.numel() * args[0].shape[-2 if args[1] else -1]
         elif name.startswith("mixture_of_experts"):
-            tokens, table, _, *weights = (arg for arg in args if isinstance(arg, Tensor | list | tuple))
+            operands: list[Any] = [arg for arg in args if isinstance(arg, Tensor | list | tuple)]
+            tokens, table, _, *weights = operands
             passes = 1 + tokens.requires_grad + weights[0][0].requires_grad
             self._in_kernels += passes * 2 * table.numel() * sum(experts[0].numel() for experts in weights)
         return result

@@ -10,7 +10,7 @@ from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics import cards
 
 
-def install(monitor_module: ModuleType, plugins: tuple[type, ...]) -> None:
+def install(monitor_module: ModuleType, plugins: tuple[type[Any], ...]) -> None:
     """Have the monitor in this module know a card, and these precision plugins."""
 
     def product_type(stock: Callable[[Any], torch.dtype], plugin: Any) -> torch.dtype:

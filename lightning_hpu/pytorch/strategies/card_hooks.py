@@ -29,7 +29,8 @@ class CardHooks(OnCard, StepHooks):
         self.check_callbacks()
         self.take_card()
         super().setup_environment()
-        self.announce(self.precision_plugin.precision, can_gain=not _internals.is_compiled(self.lightning_module))
+        is_compiled = self.lightning_module is not None and _internals.is_compiled(self.lightning_module)
+        self.announce(self.precision_plugin.precision, can_gain=not is_compiled)
 
     def check_callbacks(self) -> None:
         """Refuse those of Lightning's callbacks, and their subclasses, that cannot train under this strategy."""
