@@ -31,7 +31,7 @@ def run(device: str) -> Iterator[Result | str]:
         return
     table, found = [_HEADER], {}
     for work, (case, preset, units) in _WORK.items():
-        found[case] = _stock(case, fixes=False), _stock(case), _ours(preset) if preset else _fine_tuning()
+        found[case] = _stock(case, fixes=False), _stock(case), _ours(preset) if preset else fine_tuning()
         loops = zip(("stock, bare card", "stock, with our fixes", "our recipe"), found[case], strict=True)
         table += [_row(work if "bare" in loop else "", loop, result, units) for loop, result in loops]
     bare, _, ours = found["bert"]
@@ -67,7 +67,7 @@ def _llm(command: str, name: str, record: dict[str, str], rows: int, *options: s
         return estimate("lightning_hpu_recipes.llm", command, *given, *options, PT_HPU_LAZY_MODE="1")
 
 
-def _fine_tuning() -> Estimate:
+def fine_tuning() -> Estimate:
     options = "--data.batch_size=4", "--data.max_length=2048", "--data.hold_out=0", "--trainer.precision=bf16-mixed"
     return _llm("fit", "SmolLM2-135M", {"text": "a " * 2045}, 16, *options)
 

@@ -20,6 +20,7 @@ from transformers.integrations import sdpa_attention
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy
 from lightning_hpu._core import bridge, kernels
+from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.kernels import attention, attention_inputs, attention_recipes
 from lightning_hpu.emulator import counts
 from lightning_hpu.utilities import attention_calls
@@ -123,6 +124,29 @@ def test_packed_rows_reach_the_kernel_with_grouped_keys_and_one_mask_for_each_ki
     assert not attention_inputs.prepared_masks
     attend(*(x.to("hpu") for x in inputs(1, 9, key_heads=2)), enable_gqa=True)
     assert calls[-1][0].shape == (2, 2, 2, 8)  # in decoding, a key's heads are its queries
+
+
+def test_compiled_blocks_keep_one_mask_between_them(recwarn):
+    def gradient(net):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+            output = net(ids.to(net.device), attention_mask=is_real.to(net.device), use_cache=False).last_hidden_state
+        return torch.autograd.grad(output.sin().sum(), net.get_input_embeddings().weight)
+
+    def keep(saved):
+        kept.extend([saved.data_ptr()] * (saved.shape[-2:] == (11, 11)))
+        return saved
+
+    torch.manual_seed(0)
+    model = AutoModel.from_config(tiny_config("llama", {"num_hidden_layers": 3}), attn_implementation="sdpa")
+    on_card, ids, kept = copy.deepcopy(model).to("hpu"), torch.randint(4, 24, (2, 11)), []
+    regions = CompiledRegions(on_card)
+    for padding in (3, 5):  # on the left, so that some queries see nothing
+        is_real = torch.arange(11) >= torch.tensor([[0], [padding]])
+        expected, kept = gradient(model), []
+        torch.testing.assert_close(gradient(on_card), expected, check_device=False, atol=1e-3, rtol=1e-3)
+    assert (len(kept), len(set(kept)), len(attention_inputs.prepared_masks)) == (3, 1, 0)
+    regions.remove()
+    assert not [warning for warning in recwarn if "uncompiled" in str(warning.message)]
 
 
 def test_kept_scores_give_the_same_gradients_for_more_memory(lazy, monkeypatch, recwarn):
@@ -297,7 +321,7 @@ def test_the_kernel_is_one_launch_forward_and_one_backward(key_heads):
 
 def test_a_mask_whose_offsets_would_wrap_is_applied_in_tiles(lazy, monkeypatch):
     monkeypatch.setattr("lightning_hpu.emulator.attention._OFFSETS_WRAP_AT", 12 * 4 * 4)
-    monkeypatch.setattr(attention_inputs, "_MOST_MASK_BYTES", 12 * 4 * 4 - 1)
+    monkeypatch.setattr(attention_inputs, "MOST_MASK_BYTES", 12 * 4 * 4 - 1)
     tensors = inputs(11, 12, key_heads=2)
     whole = [x.to("hpu") for x in (*tensors, torch.zeros(2, 1, 11, 12))]
     assert bridge.fused_attention(*whole, 0.0, False, None).isnan().all()

@@ -6,6 +6,7 @@ noticing, and a rank on which it runs uncompiled stays in step with the others.
 
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,6 +16,7 @@ from torch import Tensor, fx
 from lightning_hpu._core import compile_backend, kernels, torch_internals
 from lightning_hpu._core.compilation import _internals, trial
 from lightning_hpu._core.compilation.backward import Backward
+from lightning_hpu._core.kernels.attention_graphs import with_shared_masks
 
 
 class _Thread(threading.local):
@@ -40,7 +42,7 @@ def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         for node in outputs
         if len(node.users) > 1 and getattr(node.meta.get("example_value"), "requires_grad", False)
     }
-    return compile_backend.compile_around_faults(graph, inputs, _at_first_call, ends)
+    return compile_backend.compile_around_faults(graph, inputs, partial(with_shared_masks, _at_first_call), ends)
 
 
 def summary(error: Exception) -> str:

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.kernels import attention_check
-from lightning_hpu._core.kernels.attention_inputs import Attention, prepared_masks
+from lightning_hpu._core.kernels.attention_inputs import Attention, forget_masks_after_backward
 from lightning_hpu._core.kernels.dispatch import replace
 from lightning_hpu._core.torch_internals import Operator
 
@@ -129,7 +129,7 @@ def _warn(attention: Attention, error: float) -> None:
 
 
 def _before_backward(gradient: Tensor) -> None:
-    torch_internals.after_this_backward_pass(prepared_masks.clear)  # a checkpoint needs them until then
+    forget_masks_after_backward(gradient)
     if torch.is_grad_enabled():
         raise RuntimeError(
             "Fused attention cannot be differentiated twice (`create_graph=True`). Run the forward pass under"

@@ -1,7 +1,9 @@
 """One call of attention, put as the card's fused kernel wants it."""
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +18,7 @@ from lightning_hpu._core.kernels.attention_recipes import layout, run_kernel
 # The kernel takes the softmax in slices, and one of nothing but -inf is NaN.
 _LOWEST = -1e9
 # Of one plane [queries, keys]. Beyond it the kernel's offsets wrap.
-_MOST_MASK_BYTES = 2**31 - 1
+MOST_MASK_BYTES = 2**31 - 1
 
 
 class _Tile(NamedTuple):
@@ -27,6 +29,22 @@ class _Tile(NamedTuple):
 
 # Each mask with what else its tiles depend on, until a backward pass ends. Layers may take turns with several masks.
 prepared_masks: deque[tuple[Tensor, Hashable, list[_Tile]]] = deque(maxlen=4)
+_given_tile: ContextVar[_Tile | None] = ContextVar("given_tile", default=None)
+
+
+def forget_masks_after_backward(_: Tensor) -> None:
+    """Serve as a gradient hook. A checkpoint needs the masks until the pass ends."""
+    torch_internals.after_this_backward_pass(prepared_masks.clear)
+
+
+@contextmanager
+def prepared_as(additive: Tensor, sees_nothing: Tensor) -> Iterator[None]:
+    """Have the attention within take this one tile for its mask."""
+    token = _given_tile.set(_Tile(slice(None), additive, sees_nothing))
+    try:
+        yield
+    finally:
+        _given_tile.reset(token)
 
 
 @dataclass
@@ -88,7 +106,7 @@ class Attention:
         if self.mask is None and (not self.is_causal or query.shape[2] == key.shape[2]):
             output = self._run(query, None, self.is_causal)
         else:
-            tiles, parts = self._tiles(), []
+            tiles, parts = self.tiles(), []
             for rows, additive, sees_nothing in tiles:
                 queries = query if len(tiles) == 1 else query[:, :, rows]
                 parts.append(self._run(queries, additive, False).masked_fill(sees_nothing, 0))  # as PyTorch
@@ -109,8 +127,10 @@ class Attention:
         """Tell for each query whether all keys are masked."""
         return (additive_mask <= _LOWEST / 2).all(-1, keepdim=True)
 
-    def _tiles(self) -> list[_Tile]:
+    def tiles(self) -> list[_Tile]:
         """Prepare the mask, in as few tiles as the kernel allows. Layers with one mask share the result."""
+        if (tile := _given_tile.get()) is not None and tile.mask.dtype == self.query.dtype:
+            return [tile]
         is_recorded = torch_internals.is_traced(self.query) or bridge.is_capturing()
         mask, key = self.mask, None
         if mask is not None and self.query.requires_grad and not (is_recorded or mask.is_inference()):
@@ -120,7 +140,7 @@ class Attention:
                 if its_key == key and torch_internals.share_memory(earlier, mask):  # each layer may take its own view
                     return tiles
         queries = self.query.shape[-2]
-        step = _MOST_MASK_BYTES // (self.key.shape[-2] * self.query.element_size())
+        step = MOST_MASK_BYTES // (self.key.shape[-2] * self.query.element_size())
         tiles = [self._tile(slice(start, min(start + step, queries))) for start in range(0, queries, step)]
         if key and mask is not None:
             prepared_masks.append((mask, key, tiles))
