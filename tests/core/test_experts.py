@@ -21,6 +21,7 @@ from transformers.activations import ACT2FN
 from benchmarks.experts import cost
 from lightning_hpu import GaudiConfig, HPUFSDPStrategy, emulator
 from lightning_hpu._core import compile_backend, stalls
+from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.layers import experts, experts_kernel
 from lightning_hpu.utilities import gather_state_dict
 from tests.models import rank, trainer
@@ -127,6 +128,17 @@ def test_autocast_adapters_checkpoints_and_second_derivatives_go_through_the_ker
             actual = with_gradients(on_card, *given, torch.autocast("hpu", torch.bfloat16)(on_card.forward))
     assert KERNEL in names
     assert_close(actual, with_gradients(layer, *given), atol=0.1, rtol=0.05)
+
+
+@pytest.mark.hpu(lazy=True)
+def test_a_training_graph_follows_each_new_routing(recwarn):
+    on_card = copy.deepcopy(layer := layer_of("mixtral")).to("hpu")
+    with experts.converted(on_card):
+        graphs = GraphCache(on_card, training=True, inference=False, limit=2)
+        for _ in range(4):
+            given = routed(layer)
+            assert_close(with_gradients(on_card, *given), with_gradients(layer, *given))
+    assert (graphs.size, list(experts_kernel._obstacles.values()), recwarn.list) == (1, [None], [])
 
 
 @pytest.mark.hpu
