@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks import launches
 from lightning_hpu import GaudiConfig, HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy, emulator
+from lightning_hpu._core import compile_backend
 from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.graphs import GraphCache
 from tests.models import Regression, batches, loader, mlp, rank, train_in_plain_pytorch, trainer
@@ -23,11 +24,11 @@ pytestmark = pytest.mark.hpu
 
 def break_compiler(forward=None, backward=None):
     """Have the bridge's compiler pass its graphs through these functions. Return the list of the graphs it gets."""
-    from habana_frameworks.torch.dynamo import compile_backend
+    from habana_frameworks.torch.dynamo.compile_backend import _as_one_graph
     from torch._dynamo.backends.common import aot_autograd
 
     def compiler(fault):
-        return lambda traced, inputs: (fault or (lambda run: run))(compile_backend._as_one_graph(traced, inputs))
+        return lambda traced, inputs: (fault or (lambda run: run))(_as_one_graph(traced, inputs))
 
     def backend(graph, inputs, **_):
         graphs.append(graph)
@@ -128,6 +129,22 @@ def test_a_faulty_graph_runs_plainly_and_is_named_once(faults, words):
     with named(words):
         Pair(blocks(nn.BatchNorm1d(8))).step(lambda model, x: model(x.requires_grad_() + 1).square().sum(), times=2)
     assert len(graphs) == 1
+
+
+def test_other_rounding_is_no_fault(monkeypatch):
+    torch.manual_seed(0)
+
+    def in_float32(graph, _):
+        def run(*inputs):
+            with torch.autocast("hpu", enabled=False):
+                return [output.bfloat16() for output in graph(*inputs)]
+
+        return run
+
+    monkeypatch.setattr(compile_backend, "compile_as_it_is", in_float32)
+    layers = (layer for _ in range(10) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()))
+    with named(), torch.autocast("hpu", torch.bfloat16):
+        Pair(nn.Sequential(*layers, nn.Linear(8, 8))).model(torch.randn(32, 8, device="hpu"))
 
 
 def test_the_check_leaves_no_trace():

@@ -5,22 +5,26 @@ results, so a trial needs no more of the card's memory than the real call and it
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._core.compilation.backward import Wiring
 from lightning_hpu._core.compile_backend import Compiler
 
 _MOST_COMPARED = 1 << 20  # elements of one tensor
-# Errors as a share of the result, in float32 and in shorter types. A compiled graph rounds at other places, and each
-# ReLU that this tips over changes a whole term of a gradient.
-_OUTPUT_TOLERANCES, _GRADIENT_TOLERANCES = (1e-3, 5e-2), (2e-2, 0.25)
+# Errors that always pass, as a share of the result, in float32 and in shorter types.
+_OUTPUT_TOLERANCES, _GRADIENT_TOLERANCES = (1e-3, 2e-2), (1e-2, 0.1)
+# A compiled graph rounds at other places, and a deep network may magnify that a hundredfold. So a larger error passes
+# if the plain result moves by a share of it when the weights change in their last place.
+_LAST_PLACES, _SHARE_OF_ERROR = (2**-22, 2**-7), 1 / 3
+_VARIATIONS = 8
 # A gradient may be nothing but rounding, as that of a bias before a normalisation is. So errors are measured against
 # no less than this share of the largest gradient.
 _SHARE_OF_LARGEST = 0.05
@@ -90,39 +94,38 @@ class Trial:
         """Return the compiled graph and its run, or raise a `MismatchError`."""
         compiled = self._compile(graph, compiler)
         actual = self._run(compiled)
-        wrong = self._differences(actual, expected)
-        if wrong and self.effects.draws:
+        errors = self._errors(actual, expected)
+        if errors and self.effects.draws and all(map(math.isfinite, errors.values())):
             # A card's compiled graphs draw other numbers than its plain operators. So compare a graph that draws none.
-            wrong = self._differences(actual, expected, by_value=False) or self._check_without_draws(graph, compiler)
-        if wrong:
-            raise MismatchError(wrong[0])
+            graph = _without_draws(graph)
+            expected = self._run(graph.forward)
+            errors = self._errors(self._run(self._compile(graph, compiler)), expected)
+        for variation in range(1, 1 + _VARIATIONS):
+            if errors:
+                noise = self._errors(self._run(graph.forward, variation), expected, tolerant=False)
+                errors = {name: x for name, x in errors.items() if not _SHARE_OF_ERROR * x < noise.get(name, 0)}
+        if errors:
+            raise MismatchError(next(iter(errors)))
         return compiled, actual
-
-    def _check_without_draws(self, graph: fx.GraphModule, compiler: Compiler) -> list[str]:
-        fixed = _without_draws(graph)
-        expected = self._run(fixed.forward)
-        wrong = self._differences(self._run(self._compile(fixed, compiler)), expected)
-        for seed in range(8):  # what still changes with the seed, such as a sampled token, cannot be compared
-            if wrong:
-                is_random = self._differences(self._run(fixed.forward, seed), expected)
-                wrong = [result for result in wrong if result not in is_random]
-        return wrong
 
     def _compile(self, graph: fx.GraphModule, compiler: Compiler) -> Callable[..., Any]:
         with self._unnoticed():
             return compiler(graph, list(self._inputs))
 
-    def _run(self, function: Callable[..., Any], seed: int | None = None) -> Run:
+    def _run(self, function: Callable[..., Any], variation: int = 0) -> Run:
+        """Run forward and backward. A `variation` has other random numbers, and weights that are rounded otherwise."""
         with self._unnoticed():
-            if seed is not None:
-                torch.default_generator.manual_seed(seed)
-                bridge.hpu().random.manual_seed(seed)
-            leaves = {
-                place: x.data.requires_grad_()
-                for place, x in enumerate(self._inputs)
-                if isinstance(x, Tensor) and x.requires_grad
-            }
+            if variation:
+                torch.default_generator.manual_seed(variation)
+                bridge.hpu().random.manual_seed(variation)
             inputs = [x.data if isinstance(x, Tensor) else x for x in self._inputs]
+            leaves = {}
+            for place, x in enumerate(self._inputs):
+                is_trained = isinstance(x, Tensor) and x.requires_grad
+                if variation and (is_trained or isinstance(x, nn.Parameter)) and x.is_floating_point():
+                    inputs[place] = _nudged(x.data, _LAST_PLACES[self._is_short], variation)
+                if is_trained:
+                    leaves[place] = inputs[place].requires_grad_()
             for place, leaf in leaves.items():
                 inputs[place] = _Alias.apply(leaf) if torch.is_grad_enabled() else leaf
             sources = {inputs[place].grad_fn: place for place in leaves if inputs[place].grad_fn is not None}
@@ -133,7 +136,7 @@ class Trial:
             gradients: Sequence[Tensor | None] = ()
             if sources and (ends := [x for x in ends if isinstance(x, Tensor) and x.requires_grad]):
                 with torch_internals.without_autocast():
-                    weights = list(map(_weights_for, ends))
+                    weights = list(map(_pattern_like, ends))
                     # A backward pass that is compiled without `retain_graph` would refuse it ever after.
                     gradients = torch.autograd.grad(
                         ends, list(leaves.values()), weights, retain_graph=True, allow_unused=True
@@ -157,21 +160,21 @@ class Trial:
             torch.set_rng_state(on_host)
             bridge.hpu().random.set_rng_state(on_card, 0)
 
-    def _differences(self, actual: Run, expected: Run, *, by_value: bool = True) -> list[str]:
-        """Name the results that differ by more than rounding, or else those that differ in form."""
+    def _errors(self, actual: Run, expected: Run, *, tolerant: bool = True) -> dict[str, float]:
+        """Return the errors by the result's name. If `tolerant`, leave out those that always pass."""
         sizes = [_typical(gradient) for gradient in expected.gradients if gradient is not None]
-        floor = _SHARE_OF_LARGEST * max(sizes, default=0.0)
+        least = _SHARE_OF_LARGEST * max(sizes, default=0.0)
         groups = (
             ("output", actual.outputs, expected.outputs, _OUTPUT_TOLERANCES, 0.0),
             ("changed input", actual.written.values(), expected.written.values(), _OUTPUT_TOLERANCES, 0.0),
-            ("gradient", actual.gradients, expected.gradients, _GRADIENT_TOLERANCES, floor),
+            ("gradient", actual.gradients, expected.gradients, _GRADIENT_TOLERANCES, least),
         )
-        return [
-            f"its {name} {place}"
+        return {
+            f"its {name} {place}": error
             for name, ours, theirs, tolerances, floor in groups
             for place, pair in enumerate(zip(ours, theirs, strict=True))
-            if not _agree(*pair, tolerances[self._is_short] if by_value else None, floor)
-        ]
+            if (error := _error(*pair, floor)) > tolerances[self._is_short] * tolerant
+        }
 
 
 class _Writes(stalls.OperatorWatcher):
@@ -219,9 +222,15 @@ def _random_states() -> tuple[Tensor, Tensor]:
     return torch.get_rng_state(), bridge.hpu().random.get_rng_state(0)
 
 
-def _weights_for(output: Tensor) -> Tensor:
-    """Make a gradient for an output. A constant one would vanish in a softmax or a normalisation."""
-    pattern = torch.arange(1, 1022, device="cpu").square().double().sin().to(output.dtype).to(output.device)
+def _nudged(weight: Tensor, share: float, variation: int) -> Tensor:
+    return torch.addcmul(weight, weight, _pattern_like(weight, variation), value=share).to(weight.dtype)
+
+
+def _pattern_like(output: Tensor, variation: int = 0) -> Tensor:
+    """Make numbers between -1 and 1. As a gradient, a constant would vanish in a softmax or a normalisation."""
+    pattern = (
+        torch.arange(1, 1022, device="cpu").add(variation).square().double().sin().to(output.dtype).to(output.device)
+    )
     return pattern.repeat(-(-output.numel() // len(pattern)))[: output.numel()].view(output.shape)
 
 
@@ -242,20 +251,18 @@ def _typical(tensor: Tensor) -> float:
     return float(_numbers(tensor).nan_to_num(0, 0, 0).norm()) / max(1, tensor.numel()) ** 0.5
 
 
-def _agree(actual: Tensor | None, expected: Tensor | None, tolerance: float | None, floor: float) -> bool:
-    """Compare where the plain result is finite. Without a `tolerance`, any finite value will do."""
+def _error(actual: Tensor | None, expected: Tensor | None, floor: float) -> float:
+    """Return the error as a share of the plain result, where that is finite. A fault of form is an infinite error."""
     if actual is None or expected is None:
-        return actual is expected or (actual is not None and not actual.any())
+        return 0.0 if actual is expected or (actual is not None and not actual.any()) else math.inf
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
+        return math.inf
     if not (expected.is_floating_point() or expected.is_complex()):
-        # Rounding may tip a near tie, as in `argmax`.
-        return tolerance is None or int((actual != expected).sum()) <= round(0.45 + tolerance * expected.numel())
+        return int((actual != expected).sum()) / max(1, expected.numel())
     is_finite = _numbers(expected).isfinite()
     actual, expected = _numbers(actual)[is_finite], _numbers(expected)[is_finite]
-    if tolerance is None:
-        return bool(actual.isfinite().all() or not is_finite.all())
-    return float((actual - expected).norm()) <= tolerance * max(float(expected.norm()), floor * len(expected) ** 0.5)
+    size = max(float(expected.norm()), floor * len(expected) ** 0.5, torch.finfo().tiny)
+    return float((actual - expected).norm().nan_to_num(math.inf, math.inf)) / size
 
 
 def _without_draws(graph: fx.GraphModule) -> fx.GraphModule:
