@@ -22,6 +22,11 @@ from tests.models import Regression, batches, loader, mlp, rank, train_in_plain_
 pytestmark = pytest.mark.hpu
 
 
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
 def break_compiler(forward=None, backward=None):
     """Have the bridge's compiler pass its graphs through these functions. Return the list of the graphs it gets."""
     from habana_frameworks.torch.dynamo.compile_backend import _as_one_graph
@@ -132,8 +137,6 @@ def test_a_faulty_graph_runs_plainly_and_is_named_once(faults, words):
 
 
 def test_other_rounding_is_no_fault(monkeypatch):
-    torch.manual_seed(0)
-
     def in_float32(graph, _):
         def run(*inputs):
             with torch.autocast("hpu", enabled=False):
@@ -311,12 +314,33 @@ def penalty(model, x):
 
 
 def test_a_second_derivative():
-    Pair(blocks(nn.BatchNorm1d(8))).step(penalty, times=2)
-    Pair(mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))).step(penalty)
-    model, x = Pair(mlp(nn.Dropout())).model, torch.randn(4, 8, device="hpu")
-    penalty(model, x).backward()
-    with pytest.raises(RuntimeError, match="torch_compile=False"):
-        penalty(model, x * 2)
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * 3 * ctx.saved_tensors[0] ** 2
+
+    class Cubed(nn.Linear):
+        def forward(self, x):
+            return Cube.apply(super().forward(x))
+
+    def unannounced(model, x):
+        return penalty(model, x.requires_grad_() * 2)
+
+    Pair(blocks(nn.BatchNorm1d(8))).step(unannounced, rows=32, times=2)
+    normalised = mlp(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8)))
+    for model, fault in ((normalised, None), (mlp(nn.Dropout()), None), (Cubed(8, 8), None), (Cubed(8, 8), refuses)):
+        break_compiler(fault)
+        pair = Pair(model)
+        if not isinstance(model, nn.Sequential) or model is normalised:  # the CPU drops other elements
+            pair.step(penalty)
+        with warnings.catch_warnings(), pytest.raises(RuntimeError, match="torch_compile=False"):
+            warnings.simplefilter("ignore")
+            unannounced(pair.model, torch.randn(4, 8, device="hpu"))
 
 
 def test_an_unused_output_gives_no_gradient_and_a_graph_may_be_kept(lazy):

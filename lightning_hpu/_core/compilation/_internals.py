@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from lightning_hpu._core import torch_internals
 
@@ -66,3 +66,8 @@ def has_hooks(module: nn.Module) -> bool:
 def is_compiled_backward(node: Any) -> bool:
     """Whether this node of autograd runs a compiled graph."""
     return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def is_autograd_function(node: fx.Node) -> bool:
+    """Whether this calls a custom autograd function. Its traced backward pass has a wrong derivative."""
+    return node.target is torch._functorch.autograd_function.autograd_function_apply

@@ -12,6 +12,24 @@ from lightning_hpu._core.compilation import _internals
 
 Gradients = tuple[Tensor | None, ...]
 
+_REFUSAL = (
+    "A compiled region cannot be differentiated twice (`create_graph=True`) if it draws random numbers, changes its"
+    " inputs, is checkpointed or calls a custom autograd function. Give the model a leaf as its input"
+    " (`x.detach().requires_grad_()`), or set `torch_compile=False` in the `GaudiConfig`."
+)
+
+
+def refuse_second_derivative(outputs: Sequence[Any]) -> None:
+    """Have a backward pass through these outputs raise if it is given `create_graph=True`."""
+
+    def refuse(_: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise RuntimeError(_REFUSAL)
+
+    for output in outputs:
+        if getattr(output, "grad_fn", None) is not None:
+            output.register_hook(refuse)
+
 
 class Wiring:
     """How autograd has connected one run's outputs to its inputs, all of which are given by their places.
@@ -53,10 +71,7 @@ class Backward:
         is_known = arrived.keys() <= self._outputs.keys()
         if torch.is_grad_enabled():  # that is `create_graph=True`
             if not (held and is_known and held[0].is_unchanged()):
-                raise RuntimeError(
-                    "A compiled region that draws random numbers, changes its inputs or is checkpointed cannot be"
-                    " differentiated twice (`create_graph=True`). Set `torch_compile=False` in the `GaudiConfig`."
-                )
+                raise RuntimeError(_REFUSAL)
             found = held[0].differentiate(self._graph, {self._outputs[n]: gradient for n, gradient in arrived.items()})
             return tuple(None if old is None else found.get(at) for at, old in zip(self._inputs, given, strict=True))
         if not torch_internals.backward_retains_graph():

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from lightning_hpu._core import compile_backend, kernels, torch_internals
-from lightning_hpu._core.compilation import _internals, trial
-from lightning_hpu._core.compilation.backward import Backward
+from lightning_hpu._core.compilation import _internals, backward, trial
 from lightning_hpu._core.kernels.attention_graphs import with_shared_masks
 
 
@@ -24,7 +23,6 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.warn: Callable[[str], None] = lambda _: None  # names the running region
-        self.expects_second_derivative = False
         self.has_cache = False  # of keys and values, which are outputs that nobody differentiates by
 
 
@@ -68,28 +66,29 @@ class _Graph:
         self._compiled: Callable[..., Any] | None = None
         self._fault: str | None = None
         self._trials = 0
+        self._has_functions = any(map(_internals.is_autograd_function, traced.graph.nodes))
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
         if self._compiled is None and self._fault is None and (obstacle := self._try(inputs)):
-            outputs = self._plain.forward(*inputs)  # which raises if the fault is the caller's
+            outputs = self._run_plainly(inputs)  # which raises if the fault is the caller's
             self._trials += 1
             if self._trials == _MOST_TRIALS:
                 self._fault = f"it cannot be checked: {obstacle}"
             return outputs
         if self._fault is not None:
             thread.warn(f"runs uncompiled, which is slower on a card, because {self._fault}")
-        if self._compiled is None or self._is_needed_again():
-            return self._plain.forward(*inputs)
+        # The two runs of a reentrant checkpoint are two graphs, which need not draw the same numbers.
+        if self._compiled is None or (self._draws and torch_internals.is_in_reentrant_checkpoint()):
+            return self._run_plainly(inputs)
         outputs = self._compiled(*inputs)
         self._backward.attach(inputs, outputs)
         return outputs
 
-    def _is_needed_again(self) -> bool:
-        """Whether another graph or the plain operators will have to repeat this call, and could not."""
-        if self._effects.draws and torch_internals.is_in_reentrant_checkpoint():
-            return True
-        is_expected = thread.expects_second_derivative and not torch_internals.has_saved_tensor_hooks()
-        return is_expected and not self._effects.is_repeatable
+    def _run_plainly(self, inputs: Sequence[Any]) -> Any:
+        outputs = self._plain.forward(*inputs)
+        if self._has_functions:
+            backward.refuse_second_derivative(outputs)
+        return outputs
 
     def _try(self, inputs: Sequence[Any]) -> str | None:
         """Compile and check the graph. If its plain operators fail, return their error and decide nothing."""
@@ -110,8 +109,9 @@ class _Graph:
         except Exception as error:
             self._fault = f"it failed to compile: {type(error).__name__}: {summary(error)}"
         else:
-            self._compiled, self._effects = compiled, attempt.effects
-            self._backward = Backward(self._plain, expected.wiring, actual.wiring, attempt.effects.is_repeatable)
+            self._compiled, self._draws = compiled, attempt.effects.draws
+            is_repeatable = attempt.effects.is_repeatable and not self._has_functions
+            self._backward = backward.Backward(self._plain, expected.wiring, actual.wiring, is_repeatable)
         return None
 
 

@@ -14,6 +14,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, nn
 
 from lightning_hpu._core import compile_backend, kernels, torch_internals
@@ -102,17 +103,26 @@ def _route(module: nn.Module, plain: Callable[..., Any], call: Callable[..., Any
 
 @torch_internals.hidden_from_dynamo
 def _enter(call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Make a call. If it is the model's outermost, note whether its input is marked as for a gradient penalty."""
+    """Make a call. The model's outermost runs uncompiled if its input is marked as for a gradient penalty."""
     if _thread.is_within_model:
         return call(*args, **kwargs)
+    is_marked = any(type(x) is Tensor and x.requires_grad and x.is_leaf for x in (*args, *kwargs.values()))
     _thread.is_within_model = True
-    checked.thread.expects_second_derivative = any(
-        type(x) is Tensor and x.requires_grad and x.is_leaf for x in (*args, *kwargs.values())
-    )
     try:
+        # The rerun of a checkpoint gets leaves where its first run did not.
+        is_checkpointed = torch_internals.has_saved_tensor_hooks() or torch_internals.is_in_reentrant_checkpoint()
+        if is_marked and torch.is_grad_enabled() and not is_checkpointed:
+            _say_that_marked_inputs_run_plainly()
+            with _parts_uncompiled():
+                return call(*args, **kwargs)
         return call(*args, **kwargs)
     finally:
-        _thread.is_within_model = checked.thread.expects_second_derivative = False
+        _thread.is_within_model = False
+
+
+@cache
+def _say_that_marked_inputs_run_plainly() -> None:
+    rank_zero_info("A call whose input is a leaf that requires a gradient, as for a gradient penalty, runs uncompiled.")
 
 
 class _Kind:
