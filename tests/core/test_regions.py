@@ -182,14 +182,15 @@ def test_the_check_leaves_no_trace():
 
 def test_a_graph_that_draws_other_numbers_is_still_checked():
     class Noisy(nn.Linear):
-        def forward(self, x):
+        def forward(self, x, mask):
             x = F.dropout(super().forward(x))
+            x = F.scaled_dot_product_attention(x, x, x, mask, 0.5)
             return x + torch.randn_like(x), torch.randint(1000, (8,), device=x.device)
 
     for faults, words in (({}, ()), ({"backward": is_off}, ["its gradient"])):
         break_compiler(forward=draws_otherwise, **faults)
         with named(*words):
-            Pair(Noisy(8, 8)).model(torch.randn(4, 8, device="hpu"))
+            Pair(Noisy(8, 8)).model(torch.randn(1, 1, 4, 8).to("hpu"), torch.ones(1, 1, 4, 4).tril().bool().to("hpu"))
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])

@@ -29,6 +29,8 @@ _VARIATIONS = 8
 # no less than this share of the largest gradient.
 _SHARE_OF_LARGEST = 0.05
 _DRAWS = {"rand", "randn", "rand_like", "randn_like", "bernoulli", "bernoulli_", "normal_", "uniform_"}
+# The place of the argument. The last is attention with a prepared mask, from `kernels.attention_graphs`.
+_ATTENTION_DROPOUT = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10, "_attend": 6}
 
 
 class MismatchError(ArithmeticError):
@@ -278,10 +280,8 @@ def _without_draws(graph: fx.GraphModule) -> fx.GraphModule:
                 fixed.graph.call_method("fill_", (node, 0.5))
         elif "dropout" in name:
             _zero_argument(node, 1, "p")
-        elif name == "scaled_dot_product_attention":
-            _zero_argument(node, 4, "dropout_p")
-        elif name == "multi_head_attention_forward":
-            _zero_argument(node, 10, "dropout_p")
+        elif name in _ATTENTION_DROPOUT:
+            _zero_argument(node, _ATTENTION_DROPOUT[name], "dropout_p")
     fixed.recompile()
     return fixed
 
