@@ -58,11 +58,12 @@ def with_sgd(*middle):
 
 @pytest.mark.hpu(ranks=2, env=AS_ON_THE_COMMAND_LINE)
 def test_every_strategy_trains_without_a_complaint(lazy):
-    names = ["hpu_fast_ddp", "hpu_ddp", "hpu_deepspeed_stage_2", "hpu_deepspeed_stage_3", *["hpu_fsdp"] * (not lazy)]
+    # ZeRO 3 comes last, since DeepSpeed leaves its own `F.linear` in the process, which torch 2.9 cannot trace.
+    names = ["hpu_fast_ddp", "hpu_ddp", *["hpu_fsdp"] * (not lazy), "hpu_deepspeed_stage_2", "hpu_deepspeed_stage_3"]
     expected = train_in_plain_pytorch(with_sgd(nn.RMSNorm(8)), ranks=2, clip=0.2, count=3).net(batches(1)[0][0])
     for name in names:
         model, run = with_sgd(nn.RMSNorm(8)), trainer(strategy=name, gradient_clip_val=0.2)
-        assert not complaints(lambda: run.fit(model, loader(batches(3))))  # noqa: B023
+        assert not complaints(lambda: run.fit(model, loader(batches(3)))), name  # noqa: B023
         switches = run.strategy.gaudi_config
         assert bool(switches.use_hpu_graphs if lazy else switches.torch_compile) != name.endswith("3")
         torch.testing.assert_close(run.predict(model, loader(batches(1)))[0], expected, atol=1e-4, rtol=0)

@@ -26,21 +26,39 @@ def predictions(folder):
     return [json.loads(line)["prediction"] for line in Path(folder, "predictions.jsonl").read_text().splitlines()]
 
 
+# These take longest to compile, so CI runs them without switches in eager mode.
+SLOW_TO_COMPILE = {"t5": ["fit", "predict"], "stable_diffusion": ["fit"]}
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_fit_and_predict(recipe, lazy):
+    fit_and_predict(recipe, lazy, plain=[] if lazy else SLOW_TO_COMPILE.get(recipe, []))
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", SLOW_TO_COMPILE)
+def test_fit_and_predict_with_everything_compiled(recipe):
+    fit_and_predict(recipe, lazy=False, plain=[])
+
+
+def fit_and_predict(recipe, lazy, plain):
+    def command(name, *words):
+        with pytest.MonkeyPatch.context() as patch:
+            if name not in plain:
+                patch.delenv(config.VARIABLE)
+            run(recipe, name, *words)
+
     def job():
         for device in ("cpu", "hpu"):
             given = [*options, f"--trainer.accelerator={device}"]
             if device == "hpu" and not lazy:
                 given.append("--trainer.strategy=hpu_fast_ddp")
-            with pytest.MonkeyPatch.context() as patch:
-                if recipe == "t5" and not lazy:  # its compiled decoding is slow to start, and has a test of its own
-                    patch.setenv(config.VARIABLE, "{}")
-                run(recipe, "predict", *given, f"--output_dir=predicted-{device}")
-        run(recipe, "fit", *given, "--trainer.max_steps=3", "--trainer.precision=bf16-mixed", "--output_dir=fitted")
+            command("predict", *given, f"--output_dir=predicted-{device}")
+        command("fit", *given, "--trainer.max_steps=3", "--trainer.precision=bf16-mixed", "--output_dir=fitted")
 
     options = RECIPES[recipe](recipe)
-    fork_ranks(job, lazy=lazy, env={config.VARIABLE: None})
+    fork_ranks(job, lazy=lazy)
     on_card, on_cpu = predictions("predicted-hpu"), predictions("predicted-cpu")
     assert len(on_cpu) >= 19
     assert (on_card - on_cpu).abs().max() <= 1 if recipe == "stable_diffusion" else on_card == on_cpu
