@@ -40,11 +40,6 @@ def has_stock_step(optimizer: Optimizer) -> bool:
     return "step" not in vars(optimizer) or getattr(optimizer.step, "__wrapped__", None) is type(optimizer).step
 
 
-def update_of(optimizer: Optimizer) -> object:
-    """Return what `stepping_with` has given this optimizer, if anything."""
-    return optimizer.step.update if isinstance(optimizer.step, _Step) else None
-
-
 def stepping_with(optimizer: Optimizer, update: Callable[[Optimizer], None]) -> AbstractContextManager[Any]:
     """Have `update` change the weights until the context ends, after the closure and between the step hooks."""
     undo, reference = ExitStack(), weakref.ref(optimizer)  # Fabric never ends it, and must not keep the optimizer
@@ -64,8 +59,7 @@ class _Step:
     _wrapped_by_lr_sched = True  # tells schedulers that this sets `_opt_called`, as their own wrapper does
 
     def __init__(self, optimizer: "weakref.ref[Optimizer]", update: Callable[[Optimizer], None]) -> None:
-        self._optimizer, self.update = optimizer, update
-        update = torch_internals.hidden_from_dynamo(update)
+        self._optimizer, update = optimizer, torch_internals.hidden_from_dynamo(update)
 
         def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
             with torch.enable_grad():

@@ -27,7 +27,9 @@ def move(module: nn.Module, device: torch.device) -> None:
     """Move a module as `to` does, and keep its parameters' ties, hooks and attributes."""
     found = _parameters(module)
     attachments = [_attachments(parameter) for parameter, _ in found]
-    for _, slots in found:
+    for parameter, slots in found:
+        if parameter.grad is not None and parameter.grad.requires_grad:  # from `create_graph`, which `to` refuses
+            parameter.grad = parameter.grad.detach()
         for slot in slots[1:]:
             torch_internals.empty_parameter_slot(*slot)  # or each would get a copy of its own
     try:

@@ -243,7 +243,6 @@ class Runtime:
         """Leave the models and the optimizers as they were before `apply`."""
         if self._graphs is not None:
             self._graphs.remove()
-        self.compiled_clipping.finish()
         self._attached.close()
         kernels.configure(kernels.Settings())
         self._reset()
@@ -267,7 +266,6 @@ class Runtime:
         bridge.mark_step()
 
     def before_backward(self) -> None:
-        self.compiled_clipping.finish()
         if self.config.pipelining_fwd_bwd:
             bridge.mark_step()
 

@@ -249,6 +249,11 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd knows it as a view of another tensor, which a gradient that autograd has made never is."""
+    return tensor._is_view()
+
+
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Unlike `data_ptr`, this launches nothing in lazy mode."""
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]

@@ -87,13 +87,13 @@ def test_the_update_is_counted_as_its_launches_and_the_check_of_attention_has_no
     assert operators[1] - operators[0] == 8 * 8 - 1  # the loop has eight operators for each of eight weights
 
 
-def test_fast_ddp_moves_the_least_bytes_and_holds_little_beyond_weights_gradients_and_moments(capfd):
+def test_fast_ddp_moves_few_bytes_and_holds_little_beyond_weights_gradients_and_moments(capfd):
     script = MLP.format(width=1024, batch=1, strategy="hpu_fast_ddp", devices=8).replace("range(8)", "range(64)")
     Path("train.py").write_text(script.replace("max_steps=3", "max_steps=3, gradient_clip_val=1"))
     assert _command.main(["estimate", "--json", "train.py"]) == 0
     result, weights = json.loads(capfd.readouterr().out), 64 * 1024 * 1024
-    passes, packing, norm, update = 12, 8, 4, 28
-    assert result["per_step"]["bytes_moved"] / weights == pytest.approx(passes + packing + norm + update, abs=0.1)
+    passes, packing, clipping, update = 12, 8, 12, 28
+    assert result["per_step"]["bytes_moved"] / weights == pytest.approx(passes + packing + clipping + update, abs=0.1)
     assert sum(result["memory"][part] for part in ("weights", "gradients", "optimizer", "activations")) < 16.8 * weights
 
 

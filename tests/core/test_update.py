@@ -18,7 +18,7 @@ from lightning_hpu._core import torch_internals
 from lightning_hpu._core.parallel.shards import whole
 from lightning_hpu._core.update import graphs, grouping
 from lightning_hpu.emulator import counts
-from tests.models import Regression, assert_same_weights, batches, loader, train_in_plain_pytorch, trainer
+from tests.models import Regression, batches, loader, train_in_plain_pytorch, trainer
 
 pytestmark = pytest.mark.hpu
 
@@ -292,39 +292,16 @@ def test_shares_hold_each_item_once_and_are_alike():
         assert len({tuple(kinds[item] for item in share) for share in shares}) <= 2
 
 
-def test_whoever_looks_sees_clipped_gradients_although_the_step_applies_the_factor():
-    class Looking(Regression):
-        """Each step looks at its gradients in another way, and the first two do not."""
+@pytest.mark.hpu(ranks=2)
+def test_fsdp_saves_the_moments_of_parameters_that_leave_a_rank_no_row():
+    def make():
+        return Regression(lambda: nn.Sequential(nn.Linear(8, 3), nn.Linear(3, 1), nn.Linear(1, 8)))
 
-        def __init__(self):
-            super().__init__()
-            self.seen, self.kept, self.costs = [], None, []
-
-        def on_after_backward(self):
-            gradient = self.net[0].weight.grad
-            self.kept = {2: gradient, 3: gradient.detach() if self.global_step == 3 else None}.get(self.global_step)
-
-        def configure_gradient_clipping(self, optimizer, *settings, **named):
-            self.before = counts() if self.device.type == "hpu" else None
-            self.clip_gradients(optimizer, *settings, **named)
-            if self.global_step == 4:
-                self.net[2].bias.grad.add_(1)
-
-        def on_train_batch_end(self, *_):
-            self.costs.append(self.before and (counts() - self.before).flushes)
-
-        def optimizer_zero_grad(self, epoch, index, optimizer):
-            if self.kept is not None:
-                optimizer.zero_grad()
-                self.seen.append(self.kept.cpu().clone())
-            optimizer.zero_grad() if index != 1 else None  # so the second pass adds to clipped gradients
-
-        def on_train_end(self):
-            self.seen += [parameter.grad.cpu() for parameter in self.parameters()]
-
-    model, plain = Looking(), Looking()
-    trainer(gradient_clip_val=0.01).fit(model, loader())
-    trainer("cpu", gradient_clip_val=0.01).fit(plain, loader())
-    assert_same_weights(model, plain)
-    torch.testing.assert_close(model.seen, plain.seen, rtol=1e-4, atol=1e-7)
-    assert model.costs[1:3] == [2, 2]  # the norm, and the step
+    made, plain = trainer(strategy="hpu_fsdp"), make()
+    made.fit(make(), loader())
+    made.save_checkpoint("run.ckpt")
+    optimizer = plain.configure_optimizers()
+    plain.configure_optimizers = lambda: optimizer
+    train_in_plain_pytorch(plain, ranks=2)
+    (saved,) = torch.load("run.ckpt")["optimizer_states"]
+    torch.testing.assert_close(list(saved["state"].values()), list(optimizer.state_dict()["state"].values()))

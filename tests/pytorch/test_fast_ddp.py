@@ -312,6 +312,48 @@ class TestGradientsThatAreGivenOtherMemory:
         assert_same_weights(model, train_in_plain_pytorch(self.Rebinding(), ranks=2, accumulate=2))
 
 
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_gradients_in_a_flat_buffer_of_the_scripts_stay_there(fit, is_manual, small_slices):
+    class Flat(Regression):
+        def on_train_start(self):
+            sizes = [parameter.numel() for parameter in self.parameters()]
+            self.flat = torch.zeros(sum(sizes), device=self.device)
+            for number, (parameter, part) in enumerate(zip(self.parameters(), self.flat.split(sizes), strict=True)):
+                parameter.grad = part.view_as(parameter).data if number % 2 else part.view_as(parameter)
+
+        def optimizer_zero_grad(self, *_):
+            self.flat.zero_()
+
+        def on_before_optimizer_step(self, optimizer):
+            self.flat.mul_(0.1 / self.flat.norm())
+
+        def training_step(self, batch):
+            if not is_manual:
+                return self.loss(batch)
+            self.flat.zero_()
+            self.manual_backward(self.loss(batch))
+            self.flat.mul_(0.1 / self.flat.norm())
+            self.optimizers().step()
+
+    def sgd(parameters):
+        return torch.optim.SGD(parameters, lr=1)
+
+    model = Flat(make_optimizer=sgd)
+    model.automatic_optimization = not is_manual
+    fit(model)
+    assert_same_weights(model, train_in_plain_pytorch(Regression(make_optimizer=sgd), ranks=2, clip=0.1))
+
+
+def test_gradients_that_keep_their_graph_are_averaged_and_leave_the_card(fit):
+    class KeepsGraph(Regression):
+        def backward(self, loss):
+            loss.backward(create_graph=True)
+
+    model = KeepsGraph()
+    fit(model)
+    assert_same_weights(model, train_in_plain_pytorch(Regression(), ranks=2))
+
+
 def test_a_bare_optimizer_steps_on_averaged_gradients_and_leaves_unused_parameters(fit, gradient_collectives):
     class Bare(Branches):
         def training_step(self, batch, batch_idx):

@@ -8,14 +8,11 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_hpu._core import bridge, torch_internals
+from lightning_hpu._core import bridge
 from lightning_hpu._core.parallel import zero_redundancy
 from lightning_hpu._core.parallel.refusals import LAZY_MODE, REFUSALS
-from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu._core.precision import without_autocast
 from lightning_hpu._core.runtime import Runtime
-from lightning_hpu._core.update import graphs
-from lightning_hpu._core.update import step as compiled_step
 
 Backward = Callable[[Tensor], Any]
 Closure = Callable[[], Any]
@@ -29,7 +26,6 @@ class Parallelism:
     """
 
     name: ClassVar[str]
-    renews_gradients = False  # whether averaging gives them new memory
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
@@ -121,19 +117,6 @@ class Parallelism:
 
     def average(self, optimizer: Optimizer) -> None:
         """Give the optimizer the gradients of the joined batch, if that is still to do. Every rank must call this."""
-
-    def expect_clipping(self, optimizer: Optimizer) -> None:
-        """Note, right after the last backward pass of a step, that clipping by norm and the step come next.
-
-        The compiled step can then apply the factor, unless a hook may have kept an alias of a gradient.
-        """
-        if not compiled_step.steps(optimizer) or self.runtime.config.use_fused_clip_norm:
-            return
-        weights = list(of_optimizers([optimizer]))
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
-        is_hooked = not self.renews_gradients and any(map(torch_internals.tensor_hooks, weights))
-        if not is_hooked and all(map(graphs.is_plain, gradients)):
-            self.runtime.compiled_clipping.leave_factor_to_step(gradients)
 
     def clip_by_norm(
         self, optimizer: Optimizer, weights: Iterable[Tensor], max_norm: float, norm_type: float = 2.0

@@ -1,16 +1,16 @@
 """Clips and scales gradients with compiled graphs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from typing_extensions import override
 
-from lightning_hpu._core import deferred, foreach, torch_internals
+from lightning_hpu._core import foreach, torch_internals
 from lightning_hpu._core.clipping import scale_for
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
 from lightning_hpu._core.parallel.shards import local_part
 from lightning_hpu._core.update import graphs, grouping
 
@@ -22,47 +22,9 @@ def suits(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Say whether graphs can take these parameters' gradients, or this rank's shards of them."""
     if not (graphs.are_wanted() and foreach.suits(optimizer)):
         return False
-    deferred.finish(parameters, deferred.Local)
+    average_now(parameters)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
     return bool(gradients) and all(graphs.is_plain(local_part(gradient)) for gradient in gradients)
-
-
-class PendingFactor(deferred.Deferred):
-    """The factor of clipping, by which the compiled step multiplies as it reads the gradients.
-
-    That saves reading and writing them once more. Anything else that uses one has them multiplied first.
-    """
-
-    def __init__(self, gradients: Sequence[Tensor], multiply: Callable[[list[list[Tensor]], Tensor], None]) -> None:
-        super().__init__(gradients, deferred.Unclipped)
-        self.factor: Tensor | None = None  # until the gradients are clipped
-        self._count, self._multiply = len(gradients), multiply
-        self._cohorts: dict[int, int] = {}  # by the gradients' ids
-
-    @staticmethod
-    def of(gradient: Tensor) -> Tensor | None:
-        """Return the factor that this gradient waits for, if any."""
-        return gradient.deferred.factor if isinstance(gradient, deferred.Unclipped) else None  # type: ignore[attr-defined]
-
-    def can_take(self, gradients: Sequence[Tensor]) -> bool:
-        """Say whether these are its gradients, still unused. Then nobody has an alias that would miss the factor."""
-        are_its_own = all(isinstance(one, deferred.Unclipped) and one.deferred is self for one in gradients)
-        return self.factor is None and are_its_own and len(gradients) == self._count
-
-    def take(self, cohorts: list[list[Tensor]], factor: Tensor) -> None:
-        self.factor = factor
-        self._cohorts = {id(gradient): number for number, cohort in enumerate(cohorts) for gradient in cohort}
-
-    @override
-    @torch_internals.hidden_from_dynamo
-    def finish(self, used: Tensor | None = None) -> None:
-        cohorts = defaultdict(list)
-        for gradient in self.release():
-            if gradient is not None and id(gradient) in self._cohorts:
-                cohorts[self._cohorts[id(gradient)]].append(gradient)
-        if self.factor is not None:
-            with graphs.as_kernel():
-                self._multiply(list(map(_spans, cohorts.values())), self.factor)
 
 
 class CompiledClipping:
@@ -71,34 +33,17 @@ class CompiledClipping:
     def __init__(self, work: str = "Gradient clipping") -> None:
         self._cohorts = grouping.Cohorts()
         self._graphs = graphs.Graphs(work)
-        self._pending: PendingFactor | None = None
-
-    def leave_factor_to_step(self, gradients: Sequence[Tensor]) -> None:
-        """Let the next `by_norm` leave its factor to the step, if nothing uses these gradients before it."""
-        self.finish()
-        self._pending = PendingFactor(gradients, self._multiply)
-
-    def finish(self) -> None:
-        """Apply a pending factor to the gradients that still exist, as before autograd adds to them."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.finish()
 
     @torch_internals.hidden_from_dynamo
     def by_norm(self, parameters: Sequence[Tensor], max_norm: float, norm_type: float) -> Tensor:
-        """Clip by a norm of positive order, and return the norm from before."""
-        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        pending = self._pending if self._pending and self._pending.can_take(gradients) else None
-        if pending is None:
-            deferred.finish(parameters)
-        with graphs.as_kernel(), torch_internals.without_subclass_functions():
-            cohorts = self._by_cohort(parameters)
-            spans = list(map(_spans, cohorts))
-            total, scale = self._norm_and_scale(spans, max_norm, norm_type)
-            if pending:
-                pending.take(cohorts, scale)
-            else:
-                self._multiply(spans, scale)
+        """Clip by a norm of positive order, and return the norm from before.
+
+        The step could apply the factor and save a pass. But the gradients outlive it, and would then read as unclipped.
+        """
+        with graphs.as_kernel():
+            cohorts = self._spans_by_cohort(parameters)
+            total, scale = self._norm_and_scale(cohorts, max_norm, norm_type)
+            self._multiply(cohorts, scale)
         return total
 
     @torch_internals.hidden_from_dynamo
@@ -119,13 +64,9 @@ class CompiledClipping:
                 self._change(_clamp, float(limit), [], spans)
 
     def _spans_by_cohort(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-        deferred.finish(parameters)
-        return list(map(_spans, self._by_cohort(parameters)))
-
-    def _by_cohort(self, parameters: Sequence[Tensor]) -> list[list[Tensor]]:
         present = (p for p in parameters if p.grad is not None and local_part(p.grad).numel())
         cohorts: list[list[Any]] = self._cohorts.split(present)
-        return [[local_part(parameter.grad) for parameter in cohort] for cohort in cohorts]
+        return [_spans(local_part(parameter.grad) for parameter in cohort) for cohort in cohorts]
 
     def _norm_and_scale(self, cohorts: list[list[Tensor]], max_norm: float, norm_type: float) -> tuple[Tensor, Tensor]:
         total = scale = graphs.upload(0)
@@ -190,9 +131,7 @@ def _spans(gradients: Iterable[Tensor]) -> list[Tensor]:
                 runs[-1].append(view)
             else:
                 runs.append([view])
-        for first, *others in runs:
-            size = first.numel() + sum(map(Tensor.numel, others))
-            spans.append(first.as_strided([size], [1]) if others else first.detach())
+        spans += [run[0].as_strided([sum(map(Tensor.numel, run))], [1]) if run[1:] else run[0] for run in runs]
     return spans
 
 

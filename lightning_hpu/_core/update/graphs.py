@@ -9,7 +9,7 @@ import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor, fx, nn
 
-from lightning_hpu._core import bridge, compile_backend, deferred, kernels, torch_internals
+from lightning_hpu._core import bridge, compile_backend, kernels, torch_internals
 from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.update import _internals
 
@@ -99,8 +99,6 @@ def upload(numbers: float | Sequence[float]) -> Tensor:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a graph can take it: dense, on the card, and of no class with rules of its own."""
-    if type(tensor) is deferred.Unclipped:  # only plain gradients get this class
-        return True
     return type(tensor) in (Tensor, nn.Parameter) and tensor.device.type == "hpu" and tensor.layout == torch.strided
 
 

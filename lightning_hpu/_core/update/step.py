@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_hpu._core import deferred, optim, torch_internals
+from lightning_hpu._core import optim, torch_internals
+from lightning_hpu._core.parallel.fast_ddp.on_first_use import average_now
 from lightning_hpu._core.parallel.shards import local_part
 from lightning_hpu._core.update import graphs, grouping
-from lightning_hpu._core.update.clipping import PendingFactor
 from lightning_hpu._core.update.rules import RULES, Group, Rule, State
 
 # A large model has more shares, which bounds the graphs' temporaries. A launch costs about as much as a smaller share.
@@ -39,11 +39,6 @@ def suits(optimizer: Optimizer) -> bool:
     )
 
 
-def steps(optimizer: Optimizer) -> bool:
-    """Say whether this optimizer has the compiled step now."""
-    return isinstance(optim.update_of(optimizer), CompiledStep)
-
-
 class CompiledStep:
     """Whatever a graph cannot take goes through PyTorch's own step."""
 
@@ -52,10 +47,8 @@ class CompiledStep:
         self._graphs = graphs.Graphs(f"The step of {type(optimizer).__name__}")
 
     def __call__(self, optimizer: Optimizer) -> None:
-        for group in optimizer.param_groups:
-            deferred.finish(group["params"], deferred.Local)
-        with graphs.as_kernel(), torch_internals.without_subclass_functions():
-            members, plain = _members(optimizer)
+        members, plain = _members(optimizer)
+        with graphs.as_kernel():
             for cohort in self._cohorts.split(member.parameter for member in members.values()):
                 for share in _shares([members[id(parameter)] for parameter in cohort]):
                     if not self._launch(optimizer, share):
@@ -65,9 +58,8 @@ class CompiledStep:
 
     def _launch(self, optimizer: Optimizer, share: list[_Member]) -> bool:
         states = [optimizer.state.get(member.parameter, {}) for member in share]
-        factor = _common_factor(share)
-        plan, inputs, stepped = _call(share, states, factor)
-        graph = self._graphs.find(_update, plan, inputs, partial(_trial, optimizer, share, states, factor))
+        plan, inputs, stepped = _call(share, states)
+        graph = self._graphs.find(_update, plan, inputs, partial(_trial, optimizer, share, states))
         if graph is None:
             return False
         graph(*inputs)
@@ -89,10 +81,13 @@ def _members(optimizer: Optimizer) -> tuple[dict[int, _Member], list[_Member]]:
     by_storage: dict[int, list[_Member]] = defaultdict(list)
     plain = []
     for group in optimizer.param_groups:
+        average_now(group["params"])
         rule, is_ours = RULES[type(optimizer)].of(group), _is_left_to_us(group)
         for parameter in group["params"]:
             if (whole := parameter.grad) is None:
                 continue
+            if rule.moments:  # the states keep PyTorch's order, in which the ranks gather their shards
+                optimizer.state.setdefault(parameter, {})
             weight, gradient = local_part(parameter), local_part(whole)
             member = _Member(parameter, weight, gradient, group, rule)
             are_split_alike = weight is parameter or parameter.placements == whole.placements
@@ -111,18 +106,7 @@ def _shares(cohort: list[_Member]) -> list[list[_Member]]:
     return grouping.shares(cohort, kinds, nbytes, max(_FEW_SHARES, min(_MOST_SHARES, nbytes // _LEAST_BYTES)))
 
 
-def _common_factor(share: Sequence[_Member]) -> Tensor | None:
-    """Return the factor of clipping that all the gradients wait for. One that only some wait for is applied now."""
-    factor = PendingFactor.of(share[0].gradient)
-    if all(PendingFactor.of(member.gradient) is factor for member in share):
-        return factor
-    deferred.finish(member.parameter for member in share)
-    return None
-
-
-def _call(
-    share: Sequence[_Member], states: Sequence[State], factor: Tensor | None
-) -> tuple[Any, list[Tensor], list[State]]:
+def _call(share: Sequence[_Member], states: Sequence[State]) -> tuple[Any, list[Tensor], list[State]]:
     """Return the plan and the inputs of `_update`, and the states that hold its moments. No given state changes."""
     places: dict[tuple[int, float], tuple[int, int]] = {}  # of the numbers for one group and one count of steps
     numbers: list[float] = []
@@ -136,10 +120,8 @@ def _call(
             places[row] = start, len(numbers)
         complete.append(_completed(state, rule, parameter))
         plan.append((rule, places[row]))
-        # A compiled graph takes no subclass, and `detach` drops that of a gradient which waits for its factor.
-        tensors += weight, gradient.detach(), *(local_part(complete[-1][name]) for name in rule.moments)
-    factors = [] if factor is None else [factor]
-    return (bool(factors), *plan), [graphs.upload(numbers), *factors, *tensors], complete
+        tensors += weight, gradient, *(local_part(complete[-1][name]) for name in rule.moments)
+    return tuple(plan), [graphs.upload(numbers), *tensors], complete
 
 
 def _completed(state: State, rule: Rule, parameter: Tensor) -> State:
@@ -148,22 +130,16 @@ def _completed(state: State, rule: Rule, parameter: Tensor) -> State:
     return rule.new_state(parameter) | {name: value for name, value in state.items() if value is not None}
 
 
-def _update(plan: Sequence[Any], numbers: Tensor, *tensors: Tensor) -> tuple[()]:
-    has_factor, *members = plan
+def _update(plan: Sequence[tuple[Rule, tuple[int, int]]], numbers: Tensor, *tensors: Tensor) -> tuple[()]:
     scalars, remaining = [numbers[index] for index in range(len(numbers))], iter(tensors)
-    factor = next(remaining) if has_factor else None
-    for rule, (start, stop) in members:
+    for rule, (start, stop) in plan:
         weight, gradient, *moments = islice(remaining, 2 + len(rule.moments))
-        rule.apply(scalars[start:stop], weight, _scaled(gradient, factor), moments)
+        rule.apply(scalars[start:stop], weight, gradient, moments)
     return ()
 
 
-def _scaled(gradient: Tensor, factor: Tensor | None) -> Tensor:
-    return gradient if factor is None else (gradient.float() * factor).to(gradient.dtype)
-
-
 def _trial(
-    optimizer: Optimizer, share: Sequence[_Member], states: Sequence[State], factor: Tensor | None, graph: graphs.Graph
+    optimizer: Optimizer, share: Sequence[_Member], states: Sequence[State], graph: graphs.Graph
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """Step copies at a learning rate of 1, since a warm-up starts at one that shows no fault."""
     groups = {id(member.group): member.group | {"lr": 1.0, "foreach": False} for member in share}
@@ -175,11 +151,11 @@ def _trial(
         return _Member(weight, weight, member.gradient, groups[id(member.group)], member.rule), copy
 
     copies, their_states = zip(*map(copied, share, states), strict=True)
-    _, inputs, stepped = _call(copies, their_states, factor)
+    _, inputs, stepped = _call(copies, their_states)
     graph(*inputs)
     for member, state, actual, actual_state in zip(share, states, copies, stepped, strict=True):
         expected, expected_state = copied(member, state)
-        expected.weight.grad = _scaled(member.gradient, factor).detach()
+        expected.weight.grad = member.gradient
         _step_plainly(optimizer, [expected], defaultdict(dict, {expected.weight: expected_state}))
         yield actual.weight, expected.weight, member.weight
         for name in member.rule.moments:

@@ -13,8 +13,7 @@ from lightning_hpu._core.parallel.base import Parallelism
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
 
-from .._internals import ends_step
-from .._lightning import Strategy, is_overridden
+from .._lightning import Strategy
 
 
 class StepHooks(Strategy):
@@ -51,8 +50,6 @@ class StepHooks(Strategy):
             lambda loss: precision.backward(loss, model, optimizer, *args, **kwargs),
             averages_at_once=model.automatic_optimization,
         )
-        if optimizer is not None and _is_clipped_next(model):
-            self.parallelism.expect_clipping(optimizer)
         closure_loss = precision.post_backward(closure_loss, model)
         self.post_backward(closure_loss)
         return closure_loss
@@ -89,10 +86,3 @@ class StepHooks(Strategy):
     def explain(self, error: Exception) -> str | None:
         """Give the cause and the remedy, if this is a library's error that follows from the choice of strategy."""
         return self.parallelism.explain(error)
-
-
-def _is_clipped_next(model: Any) -> bool:
-    """Say whether the Trainer clips by norm and steps after this backward pass, which is Lightning's own."""
-    trainer = model.trainer
-    clips = trainer.gradient_clip_val and trainer.gradient_clip_algorithm != "value"
-    return bool(clips and model.automatic_optimization and ends_step(trainer) and not is_overridden("backward", model))

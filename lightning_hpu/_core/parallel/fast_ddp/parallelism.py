@@ -24,7 +24,6 @@ class FastDDP(SharingBuffers):
     """
 
     name = "fast DDP"
-    renews_gradients = True
 
     def __init__(
         self, runtime: Runtime, wire_dtype: torch.dtype, *, broadcast_buffers: bool, overlap: bool, by_model: bool

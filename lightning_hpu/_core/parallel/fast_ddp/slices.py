@@ -1,19 +1,31 @@
 """Averages gradients in slices, so that the first can travel while the backward pass makes the rest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_hpu._core import torch_internals
 from lightning_hpu._core.parallel.fast_ddp.packing import Packing, Plan
 
 _ALIGNMENT = 8  # elements; fused optimizers vectorise only over aligned gradients
 _LEAST_BYTES = 4 << 20  # for fewer gradients, slices would pay more in latency than they hide
 _FIRST_SHARE, _LARGEST_SHARE = 1 / 128, 1 / 16
 _LEAST_MEAN_BYTES = 64 << 10  # for smaller gradients, a hook on each costs more than overlap hides
+
+_storages: WeakSet[torch.UntypedStorage] = WeakSet()  # those of the slices that are still in use
+
+
+def is_borrowed(gradient: Tensor) -> bool:
+    """Say whether a gradient lies in a larger buffer that is no slice, as one that a script zeroes as a whole."""
+    if gradient.is_sparse:
+        return False
+    storage = gradient.untyped_storage()
+    return torch_internals.is_view(gradient) or (storage.nbytes() > gradient.nbytes and storage not in _storages)
 
 
 class _Slice(NamedTuple):
@@ -65,10 +77,14 @@ class Averaging:
 
     Args:
         gradient: Gives the gradient at an index, or None if this rank has none.
+        borrowed: The ids of the gradients that must keep their memory. Their averages are copied back.
         will_recur: Whether later steps have this layout too, so that compiling for it pays.
     """
 
-    def __init__(self, layout: Layout, gradient: Callable[[int], Tensor | None], *, will_recur: bool) -> None:
+    def __init__(
+        self, layout: Layout, gradient: Callable[[int], Tensor | None], borrowed: Container[int], *, will_recur: bool
+    ) -> None:
+        self._borrowed = borrowed
         self._layout, self._gradient, self._will_recur = layout, gradient, will_recur
         self._transfers: list[_Transfer] = []
         self._collectives: list[Any] = []
@@ -117,7 +133,13 @@ class Averaging:
                 collective.wait()
             if transfer.wire.dtype != self._layout.dtype:
                 transfer = _Transfer(transfer.slice, transfer.gradients, transfer.wire.to(self._layout.dtype))
-                _adopt(transfer)
+                self._adopt(transfer)
+            for gradient, place in (
+                zip(transfer.gradients, transfer.slice.places, strict=True) if self._borrowed else ()
+            ):
+                if gradient is not None and id(gradient) in self._borrowed:
+                    gradient.detach().copy_(transfer.wire.as_strided(*place))
+            _storages.add(transfer.wire.untyped_storage())
             received.append(transfer)
         return received
 
@@ -136,19 +158,18 @@ class Averaging:
             )
         self._transfers.append(_Transfer(one, gradients, wire))
         if wire.dtype == layout.dtype:  # this frees the gradients' first memory
-            _adopt(self._transfers[-1])
+            self._adopt(self._transfers[-1])
 
     def _send(self) -> None:
         for transfer in self._transfers[len(self._collectives) :]:
             self._collectives.append(dist.all_reduce(transfer.wire, async_op=len(self._layout.slices) > 1))
 
-
-def _adopt(transfer: _Transfer) -> None:
-    """Make the gradients views of the slice. They stay the same objects, for a script that holds one."""
-    view = transfer.wire.as_strided
-    for gradient, place in zip(transfer.gradients, transfer.slice.places, strict=True):
-        if gradient is not None:
-            gradient.data = view(*place)
+    def _adopt(self, transfer: _Transfer) -> None:
+        """Make the gradients views of the slice. They stay the same objects, for a script that holds one."""
+        view, borrowed = transfer.wire.as_strided, self._borrowed
+        for gradient, place in zip(transfer.gradients, transfer.slice.places, strict=True):
+            if gradient is not None and id(gradient) not in borrowed:
+                gradient.data = view(*place)
 
 
 def _slice(models: Sequence[Tensor], span: range, wire_dtype: torch.dtype) -> _Slice:

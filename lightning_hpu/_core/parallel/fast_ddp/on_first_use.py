@@ -1,6 +1,7 @@
-"""Puts work on gradients off until something uses their values.
+"""Averages gradients when something first uses them.
 
-Meanwhile the gradients have a class of their own, through which every torch function passes.
+In manual optimisation nobody knows whether a backward pass is the last before the step. Waiting for the step
+would clip each rank's gradient separately; not waiting would average once per micro-batch.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -15,68 +16,61 @@ from torch.utils.weak import TensorWeakRef
 from lightning_hpu._core import torch_internals
 
 
-class Waiting(Tensor):
-    """A gradient on which work is still to be done."""
+class LocalGradient(Tensor):
+    """A gradient that is still this rank's own. Whatever uses its values has them averaged first."""
 
-    deferred: "Deferred"
+    waiting: "Waiting"
 
-    # The functions that need not wait for it.
-    BLIND: ClassVar[set[Any]] = {
+    # What `zero_grad` does, and questions that are not about values.
+    _BLIND: ClassVar[set[Any]] = {
+        Tensor.zero_,
         Tensor.detach_,
         Tensor.requires_grad_,
+        torch_internals.foreach_zero_,
         *(getattr(Tensor, name).__get__ for name in ("grad_fn", "device", "dtype", "shape", "is_sparse")),
     }
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for given in torch_internals.tree_leaves((args, kwargs)):
-            if isinstance(given, Waiting) and func not in given.BLIND:
-                given.deferred.finish(given)
+        if func not in cls._BLIND:
+            for given in torch_internals.tree_leaves((args, kwargs)):
+                if isinstance(given, LocalGradient):
+                    given.waiting.average(given)
         with torch_internals.without_subclass_functions():
             return func(*args, **(kwargs or {}))
 
 
-class Local(Waiting):
-    """A gradient that is still this rank's own. Zeroing it needs no average."""
+class Waiting:
+    """The gradients of one backward pass, until they are averaged. It does not keep them alive."""
 
-    BLIND: ClassVar[set[Any]] = Waiting.BLIND | {Tensor.zero_, torch_internals.foreach_zero_}
-
-
-class Unclipped(Waiting):
-    """A gradient that nothing has used since the backward pass, and that clipping therefore leaves to the step."""
-
-
-class Deferred:
-    """Work that some gradients wait for. It does not keep them alive."""
-
-    def __init__(self, gradients: Sequence[Tensor | None], kind: type[Waiting]) -> None:
+    def __init__(self, gradients: Sequence[Tensor | None]) -> None:
         self._references = [None if gradient is None else TensorWeakRef(gradient) for gradient in gradients]
         for gradient in gradients:
             if gradient is not None:
-                gradient.__class__ = kind
-                vars(gradient)["deferred"] = self
+                gradient.__class__ = LocalGradient
+                vars(gradient)["waiting"] = self
 
-    def finish(self, used: Tensor) -> None:
-        """Do the work on at least this gradient, after `release`."""
+    def average(self, used: Tensor) -> None:
+        """Release and average at least this gradient."""
         raise NotImplementedError
 
-    def release(self, is_chosen: Callable[[int, Tensor], bool] = lambda *_: True) -> list[Tensor | None]:
+    def release(self, is_chosen: Callable[[int, Tensor], bool]) -> list[Tensor | None]:
         """Make the chosen gradients ordinary tensors again, and return each at its place. Other places hold None."""
         released: list[Tensor | None] = [None] * len(self._references)
         for index, reference in enumerate(self._references):
-            gradient = reference and reference()
-            if isinstance(gradient, Waiting) and gradient.deferred is self and is_chosen(index, gradient):
-                del gradient.deferred
+            gradient = reference() if reference else None
+            if isinstance(gradient, LocalGradient) and gradient.waiting is self and is_chosen(index, gradient):
+                del gradient.waiting
                 gradient.__class__ = Tensor  # type: ignore[assignment]
                 released[index] = gradient
         return released
 
 
-def finish(parameters: Iterable[Tensor], kind: type[Waiting] = Waiting) -> None:
-    """Do the work that their gradients of this kind wait for. After averaging, some may be None."""
+def average_now(parameters: Iterable[Tensor]) -> None:
+    """Average those of their gradients that wait for their first use. Some may then be None."""
     for parameter in parameters:
-        if isinstance(gradient := parameter.grad, kind):
-            gradient.deferred.finish(gradient)
+        if isinstance(gradient := parameter.grad, LocalGradient):
+            gradient.waiting.average(gradient)
 
 
 @cache
@@ -90,6 +84,6 @@ def average_before_bare_steps() -> None:
         if any(map(callable, (*args, *kwargs.values()))):  # the closure has yet to make the gradients
             return
         for group in optimizer.param_groups:
-            finish(group["params"], Local)
+            average_now(group["params"])
 
     register_optimizer_step_pre_hook(average)
