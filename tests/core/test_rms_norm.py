@@ -10,6 +10,7 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from lightning_hpu._core import stalls
+from lightning_hpu._core.compilation import CompiledRegions
 from lightning_hpu._core.layers import rms_norm
 
 
@@ -57,3 +58,78 @@ def test_a_layer_that_computes_something_else_is_left_and_named():
     net = nn.Sequential(*others, nn.PReLU(8), nn.RMSNorm(8))
     with pytest.warns(match="1 layers.*1 CappedRMSNorm, 2 RMSNorm"), rms_norm.converted(net):
         assert ["forward" in vars(layer) for layer in net] == [False] * 6 + [True]
+
+
+class Scaled(nn.Module):
+    gain = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(8)), 1e-6
+
+    def normalised(self, x):
+        return x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+
+    def forward(self, x):
+        return self.normalised(x) * self.weight * self.gain * getattr(self, "boost", 1) * (1 if self.training else 3)
+
+
+def fused_calls(net, x):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        net(x)
+    return sum(event.name == "hpu::rms_norm" for event in profile.events())
+
+
+@pytest.mark.hpu
+def test_a_layer_follows_later_changes_of_its_settings(lazy, recwarn):
+    net, x = nn.Sequential(nn.RMSNorm(8), Scaled(), GemmaRMSNorm(8)), torch.randn(4, 8)
+    net[2].eps = 1.0  # or it would hide a change of scale
+    on_card = copy.deepcopy(net).to("hpu")
+    changes = (
+        lambda model: (model[0], "eps", 2.0),
+        lambda model: (model[1], "boost", 2.0),
+        lambda model: (model[1], "training", False),
+        lambda model: (Scaled, "gain", 2.0),
+        lambda model: (Scaled, "normalised", lambda self, x: x),
+        lambda model: (Scaled, "forward", lambda self, x: -x),
+    )
+    with rms_norm.converted(on_card):
+        if not lazy:
+            CompiledRegions(on_card)
+        on_card(x.to("hpu"))
+        for change in changes:
+            with pytest.MonkeyPatch.context() as patch:
+                for model in (net, on_card):
+                    patch.setattr(*change(model), raising=False)
+                torch.testing.assert_close(on_card(x.to("hpu")).cpu(), net(x), atol=1e-4, rtol=1e-4)
+        assert lazy or fused_calls(on_card, x.to("hpu")) == 3
+    assert not [str(warning.message) for warning in recwarn if str(warning.message).startswith("`")]
+
+
+@pytest.mark.hpu
+def test_layers_that_cannot_be_watched_are_left():
+    class Counting(Scaled):
+        def forward(self, x):
+            self.last = x
+            return super().forward(x)
+
+    buffered = Scaled()
+    buffered.register_buffer("boost", torch.ones(()))
+    net = nn.Sequential(nn.RMSNorm(8), Scaled(), Counting(), buffered, nn.LazyLinear(8), nn.LazyBatchNorm1d())
+    for required, count in ((True, 2), (False, 1)):
+        with rms_norm.converted(net, required=required):
+            assert ["forward" in vars(layer) for layer in net] == [True] * count + [False] * (6 - count)
+
+
+@pytest.mark.hpu
+def test_a_compiled_layer_has_a_second_derivative():
+    def penalty(net, x):
+        (gradient,) = torch.autograd.grad(net(x := x.requires_grad_() * 2).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), list(net.parameters()))
+
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(8, 8), nn.RMSNorm(8)), torch.randn(2, 3, 8)
+    with rms_norm.converted(on_card := copy.deepcopy(net).to("hpu")):
+        CompiledRegions(on_card)
+        actual = penalty(on_card, x.to("hpu"))
+    torch.testing.assert_close(actual, penalty(net, x), atol=1e-4, rtol=1e-4, check_device=False)
