@@ -24,8 +24,7 @@ AUTO: Final = "auto"
 _FILE_NAME = "gaudi_config.json"
 # What "auto" stands for, in eager mode and in lazy mode. Where it stays "auto", the model or the call decides.
 _AUTOMATIC: dict[str, tuple[bool | str, bool | str]] = {
-    # Graphs for training hold the activations of every shape, and cannot be differentiated twice.
-    "use_hpu_graphs": (False, "inference"),
+    "use_hpu_graphs": (False, AUTO),
     "torch_compile": (True, False),
     "pipelining_fwd_bwd": (False, True),
     "use_fused_clip_norm": (False, AUTO),  # eager mode compiles its clipping
@@ -50,7 +49,8 @@ class GaudiConfig:
 
     Args:
         use_hpu_graphs: Replay the model's modules from HPU graphs: in both `"training"` and `"inference"`, or in
-            the one named. Lazy mode only.
+            the one named. `"auto"` replays in inference, and only modules that run none of your own code.
+            Lazy mode only.
         max_hpu_graphs: The most graphs kept. Each holds its activations; further shapes run without a graph.
         torch_compile: Compile the model with `hpu_backend`, repeated blocks once. Eager mode only.
         pipelining_fwd_bwd: In lazy mode, launch the forward pass while the host prepares the backward pass.

@@ -190,9 +190,11 @@ class Runtime:
             elif switches.use_hpu_graphs:
                 self._graphs = GraphCache(
                     model,
-                    training=switches.use_hpu_graphs != "inference",
+                    # Graphs for training hold the activations of every shape, and cannot be differentiated twice.
+                    training=switches.use_hpu_graphs not in ("inference", AUTO),
                     inference=switches.use_hpu_graphs != "training",
                     limit=switches.max_hpu_graphs,
+                    libraries_only=switches.use_hpu_graphs == AUTO,
                 )
 
         for optimizer in optimizers:

@@ -59,7 +59,7 @@ class Estimate:
 
     def for_card(self, name: str) -> dict[str, Any]:
         card, graphs = CARDS[name], self.switches.use_hpu_graphs
-        is_replayed = graphs in (True, "training" if self.stage == "training" else "inference")
+        is_replayed = graphs in ((True, "training") if self.stage == "training" else (True, "inference", "auto"))
         parts = timing.seconds_by_part(self.work, card, timing.FITS[name], is_replayed=is_replayed)
         seconds, bound = timing.total(parts), max(parts, key=parts.__getitem__)
         if bound == "host" and parts["host"] < parts["matrix engine"] + parts["memory"]:

@@ -5,7 +5,7 @@ import functools
 import gc
 import random
 import warnings
-from collections import Counter
+from collections import Counter, deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,12 +18,18 @@ from torchmetrics import MeanSquaredError
 from transformers import BertConfig, BertForMaskedLM, BertForPreTraining, LlamaConfig, LlamaForCausalLM
 
 from lightning_hpu import GaudiConfig, SingleHPUStrategy
+from lightning_hpu._core.graphs import GraphCache
 from lightning_hpu._core.graphs.host_draws import _reachable_objects
 from tests.models import Regression, assert_same_weights, batches, loader, mlp, trainer
 
 pytestmark = pytest.mark.hpu(lazy=True)
 
 python_calls = Counter()
+
+
+def count(training):
+    """A `forward` that named the counter itself would be seen to change it."""
+    python_calls[training] += 1
 
 
 class Net(nn.Module):
@@ -34,7 +40,7 @@ class Net(nn.Module):
         self.first, self.second = mlp(nn.BatchNorm1d(8), nn.Dropout(0.3)), mlp()
 
     def forward(self, x):
-        python_calls[self.training] += 1
+        count(self.training)
         return self.body(x)
 
     def body(self, x):
@@ -319,3 +325,76 @@ def test_a_setting_that_changes_between_replays_takes_effect():
 
     _, said = fit_both_ways(lambda: Model(Annealed), batches(18))
     assert not said
+
+
+def test_class_attributes_arrays_and_objects_count_as_settings():
+    class Schedule:
+        factor = 1.0
+
+        def __call__(self):
+            return self.factor
+
+    class Scaled(nn.Linear):
+        scale = 1.0
+
+        def forward(self, x):
+            return self.act(super().forward(x)) * self.scale * float(self.array[0]) * self.schedule() * SHARED.factor
+
+    net = Scaled(8, 8)
+    net.array, net.schedule, net.act = np.ones(2), Schedule(), nn.Tanh()
+    changes = [
+        lambda: setattr(Scaled, "scale", 2.0),
+        lambda: net.array.fill(2),
+        lambda: setattr(net.schedule, "factor", 2.0),
+        lambda: setattr(SHARED, "factor", 2.0),
+        lambda: setattr(net, "act", nn.Sigmoid()),
+    ]
+    cache, x = GraphCache(net.to("hpu"), training=False, inference=True, limit=8), torch.ones(4, 8, device="hpu")
+    for change in changes:
+        with torch.no_grad():
+            net(x), net(x)
+            change()
+            torch.testing.assert_close(net(x).cpu(), net.forward(x).cpu())
+    assert cache.size == len(changes)
+
+
+SHARED, FEATURES = SimpleNamespace(factor=1.0), []
+
+
+class Writer(nn.Linear):
+    def __init__(self, write):
+        super().__init__(8, 8)
+        self.write, self.short, self.long = write, deque([0], maxlen=1), deque([0] * 300, maxlen=300)
+
+    def forward(self, x, given):
+        self.write(self, given, FEATURES, y := super().forward(x))
+        return y
+
+
+@torch.no_grad()
+def test_a_module_that_writes_to_a_container_is_not_replayed():
+    writes = {
+        "dict": (lambda net, given, features, y: given.update(x=y), "among its arguments"),
+        "list": (lambda net, given, features, y: given["list"].pop(), "among its arguments"),
+        "global": (lambda net, given, features, y: features.append(y), "a global variable"),
+        "deque": (lambda net, given, features, y: net.short.append(y), "its own attributes"),
+        "long deque": (lambda net, given, features, y: net.long.appendleft(y), "its own attributes"),
+    }
+    for name, (write, reason) in writes.items():
+        net, x = Writer(write).to("hpu"), torch.ones(4, 8, device="hpu")
+        cache = GraphCache(net, training=False, inference=True, limit=8)
+        with pytest.warns(UserWarning, match=f"`Writer` changes .*{reason}"):
+            for _ in range(3):
+                FEATURES.clear()
+                net(x, {"x": x, "list": [x]})
+        assert cache.size == 0, name
+
+
+@torch.no_grad()
+def test_a_trace_and_an_export_see_the_operators():
+    net, x = nn.Sequential(mlp(), mlp()).to("hpu"), torch.ones(4, 8, device="hpu")
+    expected = net(x * 2).cpu()
+    GraphCache(net, training=True, inference=True, limit=8)
+    net[0](x), net[0](x)
+    torch.testing.assert_close(torch.jit.trace(net, x)(x * 2).cpu(), expected)
+    torch.testing.assert_close(torch.export.export(net, (x,)).module()(x * 2).cpu(), expected)

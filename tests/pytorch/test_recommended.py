@@ -23,7 +23,7 @@ AS_ON_THE_COMMAND_LINE = {config.VARIABLE: json.dumps(config.changes(GaudiConfig
 def test_the_strategy_decides_and_the_user_has_the_last_word(lazy):
     given = GaudiConfig.recommended(use_fused_rms_norm=False)
     strategy = trainer(strategy=SingleHPUStrategy(gaudi_config=given)).strategy
-    in_lazy_mode = {"use_hpu_graphs": "inference", "pipelining_fwd_bwd": True, "use_fused_clip_norm": "auto"}
+    in_lazy_mode = {"use_hpu_graphs": "auto", "pipelining_fwd_bwd": True, "use_fused_clip_norm": "auto"}
     expected = (in_lazy_mode if lazy else {"torch_compile": True}) | {"use_fused_experts": "auto"}
     assert config.changes(strategy.gaudi_config) == expected
     assert given == GaudiConfig.recommended(use_fused_rms_norm=False)

@@ -1,6 +1,6 @@
 """HPU graphs for any model.
 
-`cache` decides what is replayed, `replay_safety` and `host_draws` what may be, and `replay` does it.
+`cache` decides what is replayed, `library_code`, `replay_safety` and `host_draws` what may be, and `replay` does it.
 """
 
 from lightning_hpu._core.graphs.cache import GraphCache

@@ -14,7 +14,7 @@ from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, torch_internals
-from lightning_hpu._core.graphs import replay_safety
+from lightning_hpu._core.graphs import library_code, replay_safety
 from lightning_hpu._core.graphs.host_draws import HostGenerators
 from lightning_hpu._core.graphs.replay import RecordedCall
 from lightning_hpu._core.modules import may_log
@@ -24,15 +24,24 @@ from lightning_hpu._core.torch_internals import tree_flatten, tree_unflatten
 _MOST_TRIALS = 256
 # A module whose tensors move this often without a replay in between moves them in every step.
 _MOST_MOVES = 3
+# A replay cuts the lazy graph, which costs two launches. That pays from about the size of a Transformer's block.
+_FEWEST_LAYERS = 6
 
 
 class GraphCache:
-    """Routes the calls of a model's modules through at most `limit` graphs, until `remove`."""
+    """Routes the calls of a model's modules through at most `limit` graphs, until `remove`.
 
-    def __init__(self, model: nn.Module, *, training: bool, inference: bool, limit: int) -> None:
+    With `libraries_only`, it takes of a model only the large parts that run no code of the user's.
+    """
+
+    def __init__(
+        self, model: nn.Module, *, training: bool, inference: bool, limit: int, libraries_only: bool = False
+    ) -> None:
         self.size = 0
         self.paused = False  # while set, every module runs as usual
         self._limit = limit
+        self._libraries_only = libraries_only
+        self._handed_over: set[nn.Module] = set()
         self._enabled = {True: training, False: inference}  # by whether gradients are on
         self._names: dict[nn.Module, str] = {}
         self._calls: dict[nn.Module, dict[Hashable, list[RecordedCall]]] = {}
@@ -46,10 +55,18 @@ class GraphCache:
 
     def add_model(self, model: nn.Module) -> None:
         for name, module in model.named_modules():
-            if _is_candidate(module):
-                self.add(module, name)
+            if _is_candidate(module) and (not self._libraries_only or _is_large(module)) and self._may_take(module):
+                self._route(module, name)
 
     def add(self, module: nn.Module, name: str = "") -> None:
+        """Take a module that is handed over on purpose, whoever wrote it."""
+        self._handed_over.add(module)
+        self._route(module, name)
+
+    def _may_take(self, module: nn.Module) -> bool:
+        return not self._libraries_only or module in self._handed_over or library_code.is_all(module)
+
+    def _route(self, module: nn.Module, name: str) -> None:
         self._names[module], self._calls[module] = name or type(module).__name__, {}
         torch_internals.route_calls(module, partial(self._call, module))
 
@@ -61,6 +78,8 @@ class GraphCache:
 
     def _call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         run = partial(torch_internals.call_unrouted, module, *args, **kwargs)
+        if torch.jit.is_tracing() or torch.compiler.is_compiling():  # as in an export, which must see each operator
+            return run()
         if self._on_trial:
             return self._run_within_trial(module, run)
         wanted = module in self._calls and self._enabled[torch.is_grad_enabled()]
@@ -86,7 +105,10 @@ class GraphCache:
         if self._is_full():
             return run()
         if recorded is None:
-            return self._try(module, key, run, inputs)
+            if self._may_take(module):  # it may have been given a user's function since it was added
+                return self._try(module, key, run, (args, kwargs))
+            self._drop(module)
+            return run()
         # The search for new generators is too slow for every trial, so the capture is watched as well.
         self._generators.add_new()
         with self._generators.watch(partial(self._reject, [module])):
@@ -104,12 +126,12 @@ class GraphCache:
         if self._moves[module] >= _MOST_MOVES:
             self._reject([module], "keeps getting new tensors (write `tensor.copy_(x)` for `tensor.data = x`)")
 
-    def _try(self, module: nn.Module, key: Hashable, run: Any, inputs: Sequence[Tensor]) -> Any:
+    def _try(self, module: nn.Module, key: Hashable, run: Any, given: Any) -> Any:
         with (
             self._generators.watch(partial(self._reject, [module])),
             replay_safety.watch_operators(lambda reason: self._reject(self._on_trial, reason)),
         ):
-            result, obstacle = replay_safety.run_and_check(module, partial(self._run_within_trial, module, run), inputs)
+            result, obstacle = replay_safety.run_and_check(module, partial(self._run_within_trial, module, run), given)
         if module in self._calls:  # only now, since a trial that has raised shows nothing
             self._calls[module][key] = []
         if sum(not calls for calls in self._calls.get(module, {}).values()) > _MOST_TRIALS:
@@ -141,10 +163,13 @@ class GraphCache:
         self.size += 1
         return call
 
+    def _drop(self, module: nn.Module) -> None:
+        self.size -= sum(map(len, self._calls.pop(module).values()))
+
     def _reject(self, modules: Sequence[nn.Module], reason: str) -> None:
         rejected = [module for module in modules if module in self._calls]
         for module in rejected:
-            self.size -= sum(map(len, self._calls.pop(module).values()))
+            self._drop(module)
         # Repeated blocks fail alike; one warning speaks for them.
         if rejected and not any(part.isdecimal() and int(part) for part in self._names[rejected[-1]].split(".")):
             rank_zero_warn(
@@ -165,6 +190,10 @@ class GraphCache:
 def _is_candidate(module: nn.Module) -> bool:
     has_parameters = next(module.parameters(), None) is not None
     return has_parameters and not torch_internals.is_routed(module) and not may_log(module)
+
+
+def _is_large(module: nn.Module) -> bool:
+    return sum(bool(torch_internals.own_parameters(part)) for part in module.modules()) >= _FEWEST_LAYERS
 
 
 def _describe(leaf: Any) -> tuple[Any, ...]:

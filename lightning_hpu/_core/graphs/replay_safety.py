@@ -1,22 +1,26 @@
 """Whether replaying a module gives what running it gives. A replay repeats the card's work and skips the Python."""
 
+import dis
 import enum
 import inspect
 import logging
+import operator
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from types import ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, stalls, torch_internals
-from lightning_hpu._core.torch_internals import tree_leaves
+from lightning_hpu._core.torch_internals import tree_flatten, tree_leaves
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, enum.Enum)
-_OPAQUE = (ModuleType, logging.Logger)
+OPAQUE = (ModuleType, logging.Logger)
+_NOT_FOLLOWED = (*OPAQUE, type, nn.Module, FunctionType, MethodType)
 _DEPTH, _MOST_ITEMS = 2, 256  # this is read at every call
 _IGNORED = {*torch_internals.MODULE_ATTRIBUTES, *bridge.ADDED_ATTRIBUTES} - {"training", *torch_internals.MODULE_HOOKS}
 _STALLS = {"host_read": "reads a value from the card", "dynamic_shape": "has a shape that depends on values"}
@@ -28,14 +32,15 @@ def is_replayable(value: Any) -> bool:
 
 
 def python_state(module: nn.Module) -> tuple[Hashable, ...]:
-    """Summarise what the module's Python can read: training modes, settings, hooks, globals and its tensors."""
+    """Summarise what the module's Python can read: classes, modes, settings, hooks, globals and its tensors."""
     seen: set[int] = set()
     parts = list(module.modules())
     state: list[Hashable] = [summary for part in parts for summary in own_state(part, seen).values()]
-    for kind in dict.fromkeys(map(type, parts)):
-        variables, names = _globals_of(kind)
-        state += [value for value in map(variables.get, names) if isinstance(value, _PLAIN)]
-    return tuple(state)
+    kinds = tuple(map(type, parts))
+    for kind in dict.fromkeys(kinds):
+        shared = [*named_globals(kind), *(vars(base).get(name) for base, name in _class_attributes(kind))]
+        state += [_summary(value, _DEPTH, seen) for value in shared]
+    return kinds, *state
 
 
 def own_state(module: nn.Module, seen: set[int]) -> dict[str, Hashable]:
@@ -52,11 +57,15 @@ def _summary(value: Any, depth: int, seen: set[int]) -> Hashable:
         return value
     if isinstance(value, Tensor):  # a graph keeps the value that a tensor on the host had at its capture
         return id(value), value.is_cpu and not value.is_inference() and torch_internals.version(value)
-    is_container = isinstance(value, list | tuple | dict | set)
-    if not is_container and (callable(value) or isinstance(value, _OPAQUE)):
+    is_container = isinstance(value, list | tuple | dict | set | deque)
+    if not is_container and isinstance(value, _NOT_FOLLOWED):
         return id(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tobytes"):
+        return (value.shape, value.tobytes()) if value.size <= _MOST_ITEMS else id(value)
     items = value if is_container else getattr(value, "__dict__", ())
-    outline = len(items) if is_container else id(value)
+    outline: Hashable = len(items) if is_container else id(value)
+    if isinstance(value, deque) and value:  # a full one keeps its length
+        outline = outline, id(value[0]), id(value[-1])
     if not (items and depth) or len(items) > _MOST_ITEMS or id(value) in seen:
         return outline
     seen.add(id(value))
@@ -65,13 +74,33 @@ def _summary(value: Any, depth: int, seen: set[int]) -> Hashable:
     )
 
 
+def named_globals(kind: type) -> list[Any]:
+    """Return the present values of the global variables that the `forward` of this class, or of a base, names."""
+    return [variables.get(name) for variables, name in _globals_of(kind)]
+
+
 @cache
-def _globals_of(kind: type) -> tuple[dict[str, Any], list[str]]:
-    """Return the global variables that the class's `forward` sees, and the names among them that it uses."""
-    function = inspect.unwrap(inspect.getattr_static(kind, "forward"))  # a scripted class raises when asked
-    if not inspect.isfunction(function):
-        return {}, []
-    return function.__globals__, [name for name in function.__code__.co_names if name in function.__globals__]
+def _globals_of(kind: type) -> list[tuple[dict[str, Any], str]]:
+    forwards = [inspect.unwrap(each) for base in kind.__mro__ if inspect.isfunction(each := vars(base).get("forward"))]
+    functions = filter(inspect.isfunction, forwards)
+    return [(each.__globals__, name) for each in functions for name in sorted(_global_names(each.__code__))]
+
+
+def _global_names(code: CodeType) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
+    return names.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+@cache
+def _class_attributes(kind: type) -> list[tuple[type, str]]:
+    """List where the class and its bases keep their `forward`, and their values that are no methods."""
+    return [
+        (base, name)
+        for base in kind.__mro__
+        if base not in nn.Module.__mro__
+        for name, value in vars(base).items()
+        if name == "forward" or not (name.startswith("__") or hasattr(type(value), "__get__"))
+    ]
 
 
 def addresses(module: nn.Module) -> list[int]:
@@ -117,16 +146,21 @@ def watch_operators(report: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def run_and_check(module: nn.Module, call: Callable[[], Any], inputs: Sequence[Tensor]) -> tuple[Any, str | None]:
+def run_and_check(module: nn.Module, call: Callable[[], Any], arguments: Any) -> tuple[Any, str | None]:
     """Run the call as usual. Return its result, and what it did outside the card that a replay would not do."""
+    leaves, layout = tree_flatten(arguments)
+    inputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     state, versions = python_state(module), _versions(inputs)
     result = call()
     if has_hooks(module):
         return result, "has hooks"
     if python_state(module) != state:
-        return result, "changes its own attributes"
+        return result, "changes its own attributes or a global variable"
     if _versions(inputs) != versions:
         return result, "changes an input in place"
+    leaves_after, layout_after = tree_flatten(arguments)
+    if layout_after != layout or not all(map(operator.is_, leaves_after, leaves)):
+        return result, "changes a list, dict or other container among its arguments"
     for leaf in tree_leaves(result):
         if not is_replayable(leaf):
             hint = " (pass `use_cache=False`)" if type(leaf).__name__.endswith("Cache") else ""
