@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightning_hpu._core import torch_internals
 
 Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 _BACKEND = "hpu_backend"
+_BUFFER_MARK = "_buffers_"  # in the name that Dynamo gives an input
 _CALLS = ("call_function", "call_method", "call_module")
 _CHECKPOINT_MARK = "tag_activation_checkpoint"
 _MOST_SHAPES = 32  # of a graph that Dynamo has made symbolic
@@ -97,11 +98,21 @@ class _Checkpoint(nn.Module):
         super().__init__()
         self._compile = partial(compile_around_faults, graph, compiler=compiler)
         self._compiled: Callable[..., Any] | None = None
+        names = enumerate(node.name for node in graph.graph.find_nodes(op="placeholder"))
+        self._buffer_places = [place for place, name in names if _BUFFER_MARK in name]
 
     def forward(self, *inputs: Any) -> Any:
         if self._compiled is None:
             self._compiled = self._compile(list(inputs))
-        return checkpoint(self._compiled, *inputs, use_reentrant=False)
+        # As in plain eager mode, buffers are no arguments, which must stay unchanged, and the rerun updates them again.
+        compiled, buffers = self._compiled, {place: inputs[place] for place in self._buffer_places}
+        arguments = (None if place in buffers else x for place, x in enumerate(inputs))
+
+        def run(*given: Any) -> Any:
+            return compiled(*(buffers.get(place, x) for place, x in enumerate(given)))
+
+        with set_checkpoint_early_stop(not buffers):  # a compiled graph may write them after it has saved all else
+            return checkpoint(run, *arguments, use_reentrant=False)
 
 
 class _Stretch(nn.Module):
