@@ -4,6 +4,7 @@ import copy
 import inspect
 import pickle
 import warnings
+from collections import deque
 from contextlib import contextmanager
 
 import pytest
@@ -223,6 +224,28 @@ def test_a_checkpoint_within_a_region_saves_memory_and_drops_the_same(fault):
     assert not any(kept.shape == x.shape and kept.data_ptr() != x.data_ptr() for kept in saved)
 
 
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_within_a_region_updates_statistics_as_usual(is_reentrant):
+    class Saving(Block):
+        def forward(self, x):
+            return checkpoint(self.inner, self.inner[0](x), use_reentrant=is_reentrant)
+
+    with named():
+        Pair(Saving(nn.BatchNorm1d(8))).step(lambda model, x: (model(x) * model(x + 1)).sum(), rows=16, times=2)
+
+
+def test_a_deque_keeps_its_bound():
+    class Window(Block):
+        def forward(self, x):
+            self.calls.append(x.detach())
+            return self.inner(sum(self.calls) / len(self.calls))
+
+    model = Window()
+    model.calls = deque(maxlen=2)
+    with named("uses a deque"):
+        Pair(model).step(times=4)
+
+
 def test_code_that_cannot_be_traced_runs_once_and_its_parts_are_compiled():
     class Reads(Block):
         def forward(self, x):
@@ -354,6 +377,27 @@ def test_an_unused_output_gives_no_gradient_and_a_graph_may_be_kept(lazy):
         return loss
 
     Pair(TwoHeads({"used": mlp(), "unused": mlp()}), lazy).step(twice, times=3)
+
+
+def test_independent_outputs_may_each_have_a_backward_pass():
+    class ActorAndCritic(nn.ModuleList):
+        def forward(self, x, y, is_shared=False):
+            action = self[0](x)
+            value = self[1](y + (action if is_shared else action.detach()))
+            return action.tanh(), value.tanh()
+
+    def one_by_one(model, x):
+        action, value = model(*((x * part.bias).sin() for part in model))
+        action.sum().backward()
+        return value.sum()
+
+    pair, x = Pair(ActorAndCritic([nn.Linear(8, 8), nn.Linear(8, 8)])), torch.randn(4, 8, device="hpu")
+    with named():
+        pair.step(one_by_one, times=2)
+    action, value = pair.model(x, x, is_shared=True)
+    value.sum().backward(inputs=[pair.model[1].weight])
+    with pytest.raises(RuntimeError, match=r"retain_graph=True.*torch_compile=False"):
+        action.sum().backward()
 
 
 def test_features_that_a_model_hands_out_get_their_whole_gradient():

@@ -37,6 +37,11 @@ def tracing_whole() -> Iterator[None]:
         yield
 
 
+def mutable_objects_of_trace() -> list[Any]:
+    """List the lists, modules and other objects that the code has used whose graph a backend is now getting."""
+    return list(torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.side_effects.keepalive)
+
+
 def backward_without_autocast() -> AbstractContextManager[Any]:
     """By default the backward pass is traced under the forward pass's autocast."""
     import torch._functorch.config
@@ -66,6 +71,11 @@ def has_hooks(module: nn.Module) -> bool:
 def is_compiled_backward(node: Any) -> bool:
     """Whether this node of autograd runs a compiled graph."""
     return type(node).__name__ == "CompiledFunctionBackward"
+
+
+def running_node() -> Any:
+    """Return the node of autograd whose hook is being called."""
+    return torch._C._current_autograd_node()
 
 
 def is_autograd_function(node: fx.Node) -> bool:

@@ -17,6 +17,10 @@ _REFUSAL = (
     " inputs, is checkpointed or calls a custom autograd function. Give the model a leaf as its input"
     " (`x.detach().requires_grad_()`), or set `torch_compile=False` in the `GaudiConfig`."
 )
+_FREED = (
+    "An earlier backward pass through some outputs of a compiled region has freed what all of them had saved. Pass"
+    " `retain_graph=True` to that one, or set `torch_compile=False` in the `GaudiConfig`."
+)
 
 
 def refuse_second_derivative(outputs: Sequence[Any]) -> None:
@@ -76,6 +80,8 @@ class Backward:
             return tuple(None if old is None else found.get(at) for at, old in zip(self._inputs, given, strict=True))
         if not torch_internals.backward_retains_graph():
             held.clear()
+            if len(arrived) < len(taken):
+                _internals.running_node().register_prehook(_refuse_freed)
         if not is_known or len(arrived) == len(taken):
             return None
         # The graph has taken zeros for the missing gradients, and an optimizer would decay the weights behind those.
@@ -110,6 +116,10 @@ class _Call:
             allow_unused=True,
         )
         return dict(zip(wanted, found, strict=True))
+
+
+def _refuse_freed(_: Gradients) -> None:
+    raise RuntimeError(_FREED)
 
 
 def _stand_in(tensor: Tensor) -> Tensor:

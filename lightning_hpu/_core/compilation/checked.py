@@ -5,6 +5,7 @@ noticing, and a rank on which it runs uncompiled stays in step with the others.
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from lightning_hpu._core import compile_backend, kernels, torch_internals
-from lightning_hpu._core.compilation import _internals, backward, trial
+from lightning_hpu._core.compilation import _internals, backward, cuts, trial
 from lightning_hpu._core.kernels.attention_graphs import with_shared_masks
 
 
@@ -33,18 +34,17 @@ _graphs: WeakValueDictionary[Hashable, "_Graph"] = WeakValueDictionary()
 
 def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Serve as Dynamo's backend for regions."""
-    # Autograd must pass through an output that the graph also uses, or its hooks would miss a part of its gradient.
-    outputs = () if thread.has_cache else graph.graph.output_node().all_input_nodes
-    ends = {
-        node
-        for node in outputs
-        if len(node.users) > 1 and getattr(node.meta.get("example_value"), "requires_grad", False)
-    }
+    if any(isinstance(used, deque) for used in _internals.mutable_objects_of_trace()):
+        raise NotImplementedError("it uses a deque, whose `maxlen` Dynamo ignores")
+    ends = cuts.between_independent_parts(graph.graph)
+    if not thread.has_cache:
+        ends |= cuts.after_used_outputs(graph.graph)
     return compile_backend.compile_around_faults(graph, inputs, partial(with_shared_masks, _at_first_call), ends)
 
 
 def summary(error: Exception) -> str:
     """Return the first line of an error's message."""
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
     return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
