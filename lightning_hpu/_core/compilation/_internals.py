@@ -23,8 +23,9 @@ def tracing_whole() -> Iterator[None]:
     """Have Dynamo raise unless it gets one graph, and guard on all that may change. By default it skips hooks."""
     # A side effect in a checkpoint then happens once, and not again in the rerun. Older versions stop at it.
     once = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+    optional: dict[str, Any] = {once: True} if hasattr(torch._dynamo.config, once) else {}
     settings = torch._dynamo.config.patch(
-        **({once: True} if hasattr(torch._dynamo.config, once) else {}),
+        **optional,
         recompile_limit=_VARIANTS_PER_FUNCTION,
         accumulated_recompile_limit=_VARIANTS_PER_FUNCTION,
         skip_nnmodule_hook_guards=False,

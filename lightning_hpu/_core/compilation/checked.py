@@ -122,7 +122,7 @@ def _identity(traced: fx.GraphModule, inputs: Sequence[Any]) -> Hashable:
         return traced
     if any(torch_internals.is_transformed(x) or x.layout != torch.strided for x in inputs):
         return traced
-    places = {node: (Ellipsis, "node", place) for place, node in enumerate(nodes)}
+    places: dict[fx.Node, Any] = {node: (Ellipsis, "node", place) for place, node in enumerate(nodes)}
     calls = [
         (node.op, node.target, repr(fx.map_arg((node.args, node.kwargs), places.__getitem__)))
         for node in nodes
