@@ -122,6 +122,11 @@ class Report:
                 "The winner's losses agree only as well as two runs with other random numbers and roundings do. A"
                 " smaller fault would not show."
             )
+        if best.candidate.changes.get("use_hpu_graphs"):
+            notes.append(
+                "HPU graphs skip your modules' Python. A number that changes later in the run, as a scheduled"
+                " temperature does, must be an argument, a buffer or an attribute of its module."
+            )
         if any(one.has_own_config for one in measurements):
             notes.append("The script passes its own `gaudi_config`, which overrules the file. Remove that argument.")
         if any(one.own_mode not in (None, best.candidate.mode) for one in measurements):
