@@ -12,6 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import Tensor
+from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForMaskedLM
 
 from lightning_hpu import FastDDPStrategy
@@ -80,7 +81,8 @@ class PackReduceUnpack(DDPStrategy):
 
 
 def _make(strategy: Callable[[], Any], case: Case, ranks: int) -> tuple[Trainer, MaskedLM]:
-    trainer = Trainer(accelerator="cpu", strategy=strategy(), devices=ranks, max_epochs=1, **QUIET)
+    options = {"max_epochs": 1, "use_distributed_sampler": False, **QUIET}
+    trainer = Trainer(accelerator="cpu", strategy=strategy(), devices=ranks, **options)
     return trainer, MaskedLM(case.layers, case.width, case.vocabulary)
 
 
@@ -104,6 +106,12 @@ def _compare(case: Case, ranks: int) -> list[Result]:
         Result(f"`fast_ddp` over pack, reduce, unpack, {where}", packing, at_least=1.0),
         Result(f"no communication over tuned `ddp`, {where}", [a / b for a, b in zip(ddp, alone, strict=True)]),
     ]
+    if case == HOST:  # by default, fast DDP shares buffers and has the ranks agree on a stream's end. DDP does neither.
+        alike = partial(_make, partial(FastDDPStrategy, broadcast_buffers=False), case, ranks)
+        sized = partial(DataLoader, batch_size=None)
+        (ratios,) = step_ratios([alike, runs[1]], batches, check=_same_loss, rounds=_ROUNDS, loader=sized)
+        name = f"the same, both without buffer broadcasts and on data with a length, {where}"
+        results.insert(1, Result(name, ratios))
     if case == LINK:  # packing hides nothing
         hidden = [(whole - 1) / (whole - least) for whole, least in zip(packing, alone, strict=True)]
         results.append(Result(f"share of communication that `fast_ddp` hides, {where}", hidden))

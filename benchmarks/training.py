@@ -70,6 +70,7 @@ def step_ratios(
     check: Callable[[Any, Any], None],
     rounds: int,
     steps_per_turn: int = 1,
+    loader: Callable[[Tensor], Any] = iter,
 ) -> list[list[float]]:
     """For each run but the first, its step time over that of the first, per round. `check` gets their modules.
 
@@ -79,7 +80,7 @@ def step_ratios(
     ratios: list[list[float]] = [[] for _ in runs[1:]]
     for index in range(rounds):
         made, turns = [run() for run in runs], [_Turns(steps_per_turn) for _ in runs]
-        _take_turns(list(zip(made, turns, strict=True))[:: -1 if index % 2 else 1], batches)
+        _take_turns(list(zip(made, turns, strict=True))[:: -1 if index % 2 else 1], lambda: loader(batches))
         for figures, (_, module), other in zip(ratios, made[1:], turns[1:], strict=True):
             check(made[0][1], module)
             pairs = list(zip(other.seconds, turns[0].seconds, strict=True))[_WARMUP_TURNS:]
@@ -87,12 +88,12 @@ def step_ratios(
     return ratios
 
 
-def _take_turns(runs: list[tuple[tuple[Trainer, LightningModule], _Turns]], batches: Tensor) -> None:
+def _take_turns(runs: list[tuple[tuple[Trainer, LightningModule], _Turns]], new_loader: Callable[[], Any]) -> None:
     with ThreadPoolExecutor(len(runs)) as threads:
         for ((trainer, module), mine), (_, following) in itertools.pairwise([*runs, runs[0]]):
             mine.next = following
             trainer.callbacks.append(mine)
-            threads.submit(trainer.fit, module, iter(batches)).add_done_callback(mine.after_fit)
+            threads.submit(trainer.fit, module, new_loader()).add_done_callback(mine.after_fit)
             mine.is_ready.wait()  # one by one, since setting up has collectives
         runs[0][1].turn.release()
 

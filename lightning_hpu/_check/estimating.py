@@ -86,7 +86,7 @@ class Estimating:
         rows = len(inputs) if isinstance(inputs, list) and isinstance(inputs[0], dict) else 1
         self._batch_size = next((len(tensor) for _, tensor in named_tensors(inputs) if tensor.dim()), rows)
         self._images += sum(len(x) for _, x in named_tensors(inputs) if x.dim() == 4 and x.shape[1] == 3)
-        self._meter.start_batch()
+        self._meter.start_batch(self._optimizers)
 
     def end_step(self, stage: str, strategy: Any, precision: str, model: Any) -> None:
         """Each step replaces the estimate, and training comes before the other stages."""

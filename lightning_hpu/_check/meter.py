@@ -1,6 +1,7 @@
 """Counts the work and the memory of steps, on the emulator with shapes only."""
 
 import gc
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -22,6 +23,7 @@ class Meter:
         self.peak = self.batch_bytes = 0
         self._work = Work()
         self._at_start = 0
+        self._gradients: dict[weakref.ref[Any], int] = {}  # their storages at the start of the batch, with the sizes
 
     def take(self) -> Work:
         """Return the work done since the last call."""
@@ -30,15 +32,20 @@ class Meter:
         done, self._work = self._work + work.count(*shapes.take()), Work()
         return done
 
-    def start_batch(self) -> None:
+    def start_batch(self, optimizers: Iterable[Any]) -> None:
         self._note_peak()
+        weights = (weight for one in optimizers for group in one.param_groups for weight in group["params"])
+        with torch_internals.without_subclass_functions():  # or this would count as a use of the gradients
+            storages = [_local(weight.grad).untyped_storage() for weight in weights if weight.grad is not None]
+        self._gradients = {weakref.ref(one): one.nbytes() for one in storages if one.device.type == "hpu"}
         self._at_start = bridge.hpu().memory_allocated()
 
     def end_forward(self) -> None:
         """Note the memory that grows with the batch: what is held now, or the peak of a pass without gradients."""
         hpu = bridge.hpu()
         held = hpu.memory_allocated() if torch.is_grad_enabled() else hpu.max_memory_allocated()
-        self.batch_bytes = held - self._at_start
+        freed = sum(size for storage, size in self._gradients.items() if storage() is None)  # by `zero_grad`
+        self.batch_bytes = held - self._at_start + freed
 
     def _note_peak(self) -> None:
         self.peak = max(self.peak, bridge.hpu().max_memory_allocated())

@@ -104,6 +104,10 @@ def test_the_change_that_is_named_makes_a_script_fit(estimate):
     card = estimate(width=40_000, batch=8)["cards"]["gaudi2"]
     assert card["to_fit"] == 'Shard with `strategy="hpu_fsdp"` or `"hpu_deepspeed_stage_3"`. Use 4 cards.'
     assert estimate(width=40_000, batch=8, strategy="hpu_fsdp", devices=4)["cards"]["gaudi2"]["fits"]
+    # The gradients take 15 GB here, and `zero_grad` frees them while the batch's activations are held.
+    card = estimate(width=22_000, batch=1 << 16, strategy="hpu_fast_ddp", devices=2)["cards"]["gaudi2"]
+    size = int(card["to_fit"].removeprefix("Use a batch of ").partition(",")[0])
+    assert estimate(width=22_000, batch=size, strategy="hpu_fast_ddp", devices=2)["cards"]["gaudi2"]["fits"]
 
 
 @pytest.mark.parametrize(
