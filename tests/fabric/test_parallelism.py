@@ -219,6 +219,7 @@ def test_a_batch_whose_backward_pass_fails_on_all_ranks_can_be_skipped(strategy,
         raise MemoryError
 
     monkeypatch.setattr(slices, "_ends", lambda sizes: list(range(1, len(sizes) + 1)))  # so that some have started
+    monkeypatch.setattr(slices, "_LEAST_MEAN_BYTES", 0)
     run, plain, net = fabric(strategy), network(), network()
     model, optimizer = run.setup(net, torch.optim.SGD(net.parameters(), 0.5))
     reference = torch.optim.SGD(plain.parameters(), 0.5)

@@ -24,7 +24,7 @@ class FlatGradients:
         self.parameters, self._wire_dtype = parameters, wire_dtype
         self.is_averaged = False
         self._layout = Layout(parameters, wire_dtype)
-        self._overlap = Overlap() if overlap and len(self._layout.ends) > 1 else None
+        self._overlap = Overlap() if overlap and self._layout.suits_overlap else None
         if self._overlap:
             self._overlap.watch(parameters, self._layout.ends)
         self._knows_order = self._will_recur = self._overlap is None

@@ -42,13 +42,16 @@ class Layout:
 
     Attributes:
         ends: After how many gradients each slice ends.
+        suits_overlap: Whether starting slices during the backward pass would pay.
     """
 
     def __init__(self, parameters: Sequence[Tensor], wire_dtype: torch.dtype) -> None:
         self.dtype, self.device = parameters[0].dtype, parameters[0].device
         if wire_dtype == torch.float32 or self.dtype.is_complex:
             wire_dtype = torch.promote_types(self.dtype, torch.float32)
-        self.ends = _ends([parameter.nbytes for parameter in parameters])
+        sizes = [parameter.nbytes for parameter in parameters]
+        self.ends = _ends(sizes)
+        self.suits_overlap = len(self.ends) > 1 and sum(sizes) >= len(sizes) * _LEAST_MEAN_BYTES
         models = [torch.empty_like(parameter, device="meta") for parameter in parameters]  # keeps channels-last
         self.slices = [_slice(models, range(*pair), wire_dtype) for pair in pairwise([0, *self.ends])]
         self.all_used = torch.ones(len(parameters), dtype=self.dtype, device=self.device)
@@ -185,7 +188,7 @@ def _slice(models: Sequence[Tensor], span: range, wire_dtype: torch.dtype) -> _S
 def _ends(sizes: list[int]) -> list[int]:
     """Say after how many gradients each slice ends. The first are small, so that the link starts early."""
     total = sum(sizes)
-    if total < max(_LEAST_BYTES, len(sizes) * _LEAST_MEAN_BYTES):
+    if total < _LEAST_BYTES:
         return [len(sizes)]
     ends, filled, share = [], 0, _FIRST_SHARE
     for count, size in enumerate(sizes[:-1], start=1):
