@@ -137,11 +137,8 @@ class Averaging:
             if transfer.wire.dtype != self._layout.dtype:
                 transfer = _Transfer(transfer.slice, transfer.gradients, transfer.wire.to(self._layout.dtype))
                 self._adopt(transfer)
-            for gradient, place in (
-                zip(transfer.gradients, transfer.slice.places, strict=True) if self._borrowed else ()
-            ):
-                if gradient is not None and id(gradient) in self._borrowed:
-                    gradient.detach().copy_(transfer.wire.as_strided(*place))
+            if self._borrowed:
+                self._copy_back(transfer)
             _storages.add(transfer.wire.untyped_storage())
             received.append(transfer)
         return received
@@ -173,6 +170,11 @@ class Averaging:
         for gradient, place in zip(transfer.gradients, transfer.slice.places, strict=True):
             if gradient is not None and id(gradient) not in borrowed:
                 gradient.data = view(*place)
+
+    def _copy_back(self, transfer: _Transfer) -> None:
+        for gradient, place in zip(transfer.gradients, transfer.slice.places, strict=True):
+            if gradient is not None and id(gradient) in self._borrowed:
+                gradient.detach().copy_(transfer.wire.as_strided(*place))
 
 
 def _slice(models: Sequence[Tensor], span: range, wire_dtype: torch.dtype) -> _Slice:
