@@ -13,6 +13,7 @@ from tests.processes import ROOT, finish, python, start
 pytestmark = pytest.mark.slow
 
 BEFORE = """
+import lightning_hpu
 from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
 
 class Model(BoringModel):
