@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_hpu._core import bridge, torch_internals
 from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parameters import of_optimizers
 from lightning_hpu.diagnostics import work
 from lightning_hpu.diagnostics.estimate import Memory
 from lightning_hpu.diagnostics.work import Work
@@ -34,7 +35,7 @@ class Meter:
 
     def start_batch(self, optimizers: Iterable[Any]) -> None:
         self._note_peak()
-        weights = (weight for one in optimizers for group in one.param_groups for weight in group["params"])
+        weights = of_optimizers(optimizers)
         with torch_internals.without_subclass_functions():  # or this would count as a use of the gradients
             storages = [_local(weight.grad).untyped_storage() for weight in weights if weight.grad is not None]
         self._gradients = {weakref.ref(one): one.nbytes() for one in storages if one.device.type == "hpu"}

@@ -29,7 +29,7 @@ from lightning_hpu._core.patching import replace
 from lightning_hpu._core.runtime import Graphs, Runtime
 from lightning_hpu.pytorch._internals import ends_step
 
-_RECIPE_FOLDERS = (recipe_cache.VARIABLE, "PT_RECIPE_CACHE_PATH")  # the user's own; `for_ranks` turns ours off
+_RECIPE_FOLDERS = (recipe_cache.VARIABLE, recipe_cache.OLDER_VARIABLE)  # the user's own; `for_ranks` turns ours off
 _VALIDATION_BATCHES = 2  # for the schedulers and callbacks that need a score
 
 

@@ -37,6 +37,12 @@ def set_bridge_defaults() -> None:
         os.environ.setdefault(name, value)
 
 
+def summary(error: Exception) -> str:
+    """Return the first line of an error's message."""
+    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
+    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+
+
 def compile_as_it_is(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     """Hand a graph to the bridge's compiler."""
     compiled: Callable[..., Any] = torch_internals.compile_backend(_BACKEND)(graph, inputs)

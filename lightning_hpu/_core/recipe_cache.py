@@ -21,9 +21,9 @@ from lightning.fabric.utilities.rank_zero import rank_zero_info
 from lightning_hpu._core import bridge
 
 VARIABLE = "PT_HPU_RECIPE_CACHE_CONFIG"
+OLDER_VARIABLE = "PT_RECIPE_CACHE_PATH"
 SWITCH = "LIGHTNING_HPU_RECIPE_CACHE"
 
-_OLDER_VARIABLE = "PT_RECIPE_CACHE_PATH"
 _NAME = "lightning_hpu-recipes"
 _MOST_MB, _LEAST_MB = 8192, 1024  # the bridge hangs on a recipe that is larger than its folder's limit
 _LOCAL = {"ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "tmpfs"}
@@ -72,7 +72,7 @@ def _users_own() -> str | None:
     """Return the variable by which the user has named a folder, if they have."""
     if VARIABLE in os.environ and not _is_ours():
         return VARIABLE
-    return _OLDER_VARIABLE if _OLDER_VARIABLE in os.environ else None
+    return OLDER_VARIABLE if OLDER_VARIABLE in os.environ else None
 
 
 def _is_off() -> bool:

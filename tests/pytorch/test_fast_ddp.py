@@ -205,16 +205,21 @@ class TestSlices:
         assert_same_weights(model, train_in_plain_pytorch(Branches(), ranks=2))
 
     @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
-    def test_a_module_that_edits_gradients_in_backward_gets_no_early_start(self, fit, small_slices):
+    def test_a_module_that_edits_gradients_in_backward_gets_no_early_start(
+        self, fit, small_slices, gradient_collectives
+    ):
         class Doubling(Regression):
             def backward(self, loss):
+                before = len(gradient_collectives)
                 (loss / 2).backward()
+                assert len(gradient_collectives) == before
                 for parameter in self.parameters():
                     parameter.grad.mul_(2)
 
         model = Doubling(make_optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
         fit(model)
         assert_same_weights(model, train_in_plain_pytorch(Regression(make_optimizer=model.make_optimizer), ranks=2))
+        assert len(gradient_collectives) == 4 * 6  # four slices in each step
 
     @pytest.mark.parametrize("target", [("cpu", False)], ids=["cpu"])
     @pytest.mark.parametrize("from_step", [0, 3])

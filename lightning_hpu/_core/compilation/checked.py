@@ -42,12 +42,6 @@ def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     return compile_backend.compile_around_faults(graph, inputs, partial(with_shared_masks, _at_first_call), ends)
 
 
-def summary(error: Exception) -> str:
-    """Return the first line of an error's message."""
-    error = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
-
-
 def _at_first_call(traced: fx.GraphModule, _: list[Any]) -> Callable[..., Any]:
     graph: _Graph | None = None
 
@@ -100,14 +94,14 @@ class _Graph:
         try:
             expected = attempt.run_plainly(self._plain)
         except Exception as error:
-            return summary(error)
+            return compile_backend.summary(error)
         try:
             with _internals.backward_without_autocast():
                 compiled, actual = attempt.check(self._plain, expected, compile_backend.compile_as_it_is)
         except trial.MismatchError as error:
             self._fault = f"its compiled graph differs from plain eager mode in {error}."
         except Exception as error:
-            self._fault = f"it failed to compile: {type(error).__name__}: {summary(error)}"
+            self._fault = f"it failed to compile: {type(error).__name__}: {compile_backend.summary(error)}"
         else:
             self._compiled, self._draws = compiled, attempt.effects.draws
             is_repeatable = attempt.effects.is_repeatable and not self._has_functions

@@ -220,7 +220,7 @@ class _Region:
         except Exception as error:
             if any(frame.f_code.co_name == _traced.__name__ for frame, _ in traceback.walk_tb(error.__traceback__)):
                 raise  # it was running, and no longer being traced
-            obstacle = f"cannot be traced as one graph ({checked.summary(error)})"
+            obstacle = f"cannot be traced as one graph ({compile_backend.summary(error)})"
         else:
             if result is _NOT_TRACED:  # compilation is turned off
                 return _plain(*call)

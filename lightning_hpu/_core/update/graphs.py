@@ -55,10 +55,9 @@ class Graphs:
         except Exception as error:
             self._has_failed = True
             self._checked.clear()
-            cause = str(error).strip().partition("\n")[0][:300]
             warnings.warn(
                 f"{self._work} runs as PyTorch's loop over the parameters, which is slower on a card, because its"
-                f" compiled graph failed: {type(error).__name__}: {cause}",
+                f" compiled graph failed: {type(error).__name__}: {compile_backend.summary(error)}",
                 stacklevel=1,
             )
             return None
