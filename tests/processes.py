@@ -13,6 +13,7 @@ import tempfile
 import time
 import traceback
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,16 @@ TIME_LIMIT = 240
 BARE = {"LIGHTNING_HPU_FIXES": "0"}
 
 
+def _forget_deepspeed(parent):
+    """DeepSpeed chooses its device when it is imported, as by `save_pretrained`, and the parent has no card."""
+    if os.getppid() == parent:
+        for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
+            del sys.modules[module]
+
+
+os.register_at_fork(after_in_child=partial(_forget_deepspeed, os.getpid()))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -33,13 +44,14 @@ def free_port():
 
 def fork_ranks(function, *, ranks=1, cards=None, lazy=False, env=None):
     """Run `function` on each rank and return the results. `cards=0` emulates nothing; `env` may take the rank."""
-    with tempfile.TemporaryDirectory() as folder:
-        return _fork_ranks(function, Path(folder), ranks, cards, lazy, env)
+    with tempfile.TemporaryDirectory() as folder, socket.socket() as reserved:
+        # While this is bound, the system gives the port to no other test, and rank 0 can still listen on it.
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        return _fork_ranks(function, Path(folder), str(reserved.getsockname()[1]), ranks, cards, lazy, env)
 
 
-def _fork_ranks(function, folder, ranks, cards, lazy, env):
-    port = free_port()
-
+def _fork_ranks(function, folder, port, ranks, cards, lazy, env):
     def run(rank):
         gc.freeze()  # a collection would walk, and so copy, the whole heap of the parent
         torch.set_num_threads(1)  # renews torch's thread pool now; threads that load weights would race to do it
@@ -53,9 +65,6 @@ def _fork_ranks(function, folder, ranks, cards, lazy, env):
                     os.environ.pop(name, None)
                 else:
                     os.environ[name] = value
-            # DeepSpeed chooses its device when it is imported, and the parent has no card.
-            for module in [name for name in sys.modules if name.partition(".")[0] == "deepspeed"]:
-                del sys.modules[module]
             if cards != 0:
                 lightning_hpu.emulate(cards or ranks)
             from lightning.pytorch.utilities import rank_zero_only

@@ -81,6 +81,8 @@ def adamw(
 ) -> None:
     if is_only_counted([*weights, *means, *squares], gradients):
         return
+    descent = descent.squeeze()  # DeepSpeed's factors have a dimension, which a scalar weight lacks
+    decay = decay.squeeze() if isinstance(decay, Tensor) else decay
     for gradient, weight, mean, square in zip(gradients, weights, means, squares, strict=True):
         mean.mul_(beta1).add_(gradient, alpha=1 - beta1)
         square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -37,3 +39,18 @@ def test_hccl_refuses_and_rounds_as_on_a_card():
     large = card([(2**24 + 1) * dist.get_rank()])
     dist.all_reduce(large)
     assert (large.item(), large.dtype) == (2**24, torch.int64)
+
+
+@pytest.mark.parametrize(
+    "wait", [lambda work, _: work.get_future(), lambda work, _: work.wait(), lambda _, total: total.tolist()]
+)
+def test_other_threads_run_while_a_rank_waits_for_a_collective(wait):
+    dist.init_process_group("hccl")
+    store, total = dist.group.WORLD.get_group_store(), card([1.0])
+    if dist.get_rank():
+        store.wait(["thread has run"])
+    work = dist.all_reduce(total, async_op=True)
+    if not dist.get_rank():
+        threading.Timer(0.05, store.set, ("thread has run", "")).start()
+    wait(work, total)
+    assert total.item() == 2

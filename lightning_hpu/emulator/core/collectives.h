@@ -21,7 +21,7 @@ class CollectiveUnderWay final : public c10d::Work {
   bool isCompleted() override { return on_wire_->isCompleted(); }
 
   bool wait(std::chrono::milliseconds = kNoTimeout) override {
-    on_wire_->wait();
+    wait_for(*on_wire_);
     for (const auto& tensor : std::exchange(tensors_, {}))
       if (auto& block = block_of(tensor); block.collective == on_wire_) block.collective.reset();
     return true;

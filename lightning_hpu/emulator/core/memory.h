@@ -10,6 +10,13 @@
 #include "faults.h"
 #include "trace.h"
 
+// Declared here, so that the build needs no headers of Python.
+extern "C" {
+int PyGILState_Check();
+void* PyEval_SaveThread();
+void PyEval_RestoreThread(void*);
+}
+
 namespace emulator {
 
 const c10::Device kCard(c10::kHPU, 0);
@@ -76,12 +83,19 @@ Block& block_of(const at::Tensor& card) {
   return *block;
 }
 
+// Waits without the GIL. Gloo's threads take it to free a tensor, and start no other collective meanwhile.
+void wait_for(c10d::Work& collective) {
+  const std::unique_ptr<void, void (*)(void*)> released(PyGILState_Check() ? PyEval_SaveThread() : nullptr,
+                                                        PyEval_RestoreThread);
+  collective.wait();
+}
+
 // The CPU tensor over the same bytes as a card tensor.
 at::Tensor on_host(const at::Tensor& card) {
   auto& block = block_of(card);
   if (block.collective) {
     counters.collective_stalls++;
-    std::exchange(block.collective, {})->wait();
+    wait_for(*std::exchange(block.collective, {}));
   }
   return alias(card, block.host, c10::DispatchKey::CPU);
 }
