@@ -18,6 +18,7 @@ from lightning_hpu.pytorch.strategies import (
     HPUDeepSpeedStrategy,
     HPUFastDDPStrategy,
     HPUFSDPStrategy,
+    HPUModelParallelStrategy,
     SingleHPUStrategy,
 )
 
@@ -32,6 +33,7 @@ __all__ = [
     "HPUDeepSpeedStrategy",
     "HPUFSDPStrategy",
     "HPUFastDDPStrategy",
+    "HPUModelParallelStrategy",
     "HPUPrecisionPlugin",
     "HPUProfiler",
     "SingleHPUStrategy",

@@ -14,12 +14,14 @@ from lightning_hpu._core.atomic import find_whole, replacing
 from lightning_hpu._core.kernels import attention
 from lightning_hpu._core.layers.fp8_weights import quantize_to_fp8
 from lightning_hpu._core.parallel import shards
+from lightning_hpu._core.parallel.stored import StoredCheckpoint
 from lightning_hpu._core.parameters import convert_parameters
 from lightning_hpu.config import GaudiConfig
 from lightning_hpu.pytorch._internals import ends_step, is_logging_step
 from lightning_hpu.pytorch._internals.sigterm import defer_sigterm
 
 __all__ = [
+    "StoredCheckpoint",
     "attention_calls",
     "convert_parameters",
     "defer_sigterm",

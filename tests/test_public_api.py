@@ -25,7 +25,7 @@ for line in LISTED:
 TRAINER_STRATEGIES = """fast_ddp hpu_single hpu_fast_ddp hpu_ddp hpu_parallel hpu_ddp_find_unused_parameters_true
     hpu_ddp_find_unused_parameters_false hpu_fsdp hpu_deepspeed hpu_deepspeed_stage_1 hpu_deepspeed_stage_2
     hpu_deepspeed_stage_2_offload hpu_deepspeed_stage_3 hpu_deepspeed_stage_3_offload
-    hpu_deepspeed_stage_3_offload_nvme""" + "".join(
+    hpu_deepspeed_stage_3_offload_nvme hpu_model_parallel hpu_fsdp_cpu_offload""" + "".join(
     f" hpu_ddp_{start}{search}"
     for start in ("spawn", "fork", "notebook")
     for search in ("", "_find_unused_parameters_true", "_find_unused_parameters_false")

@@ -4,7 +4,9 @@ All of it reads the host's copy, so an ordinary batch costs no launch and no wai
 """
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from types import MemberDescriptorType
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from lightning_hpu._core.rounding import RoundingJudge
 from lightning_hpu._core.torch_internals import tree_leaves
 
 _INT32 = torch.iinfo(torch.int32)
+_WITHOUT_TENSORS = (str, bytes, int, float, type, nn.Module)  # or without any that belong to a batch
 _REMEDY = (
     "Subtract an offset or take a remainder in the data set. Or keep them on the host: as Python numbers, or by"
     " overriding `transfer_batch_to_device`."
@@ -117,22 +120,52 @@ def _exceeds_int32(tensor: Tensor) -> bool:
     return int(least) < _INT32.min or int(most) > _INT32.max
 
 
-def named_tensors(value: Any, path: str = "batch", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
-    """Yield each tensor that Lightning would move, with the expression that names it."""
+def named_tensors(batch: Any, name: str = "batch") -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor of a batch, with the expression that names it."""
+    return (("".join(path), tensor) for path, tensor in _walk(batch, (name,), set()))
+
+
+def batch_size(batch: Any) -> int | None:
+    """Return the length of the batch's outermost tensor, or of a list of records. Inner ones may be a graph's nodes."""
+    if tensors := sorted(_walk(batch, ("batch",), set()), key=lambda found: len(found[0])):
+        return next((len(tensor) for _, tensor in tensors if tensor.dim()), 1)
+    return len(batch) if isinstance(batch, list) and all(isinstance(row, Mapping | str) for row in batch) else None
+
+
+def _walk(value: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[tuple[str, ...], Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
         return
-    if isinstance(value, Mapping):
-        parts = [(f"[{key!r}]", item) for key, item in value.items()]
-    elif isinstance(value, tuple) and hasattr(value, "_asdict"):
-        parts = [(f".{name}", item) for name, item in value._asdict().items()]
-    elif isinstance(value, list | tuple):
-        parts = [(f"[{index}]", item) for index, item in enumerate(value) if not isinstance(item, str | int | float)]
-    elif dataclasses.is_dataclass(value):
-        parts = [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    elif callable(getattr(type(value), "to", None)) and not isinstance(value, nn.Module):
-        parts = [(f".{name}", item) for name, item in getattr(value, "__dict__", {}).items()]
-    else:
+    if isinstance(value, _WITHOUT_TENSORS) or id(value) in seen:
         return
-    for step, item in parts if id(value) not in within else ():
-        yield from named_tensors(item, path + step, (*within, id(value)))
+    parts = _parts(value)
+    is_container = parts is not None
+    # Lightning moves an object by its `to`, and the user's hook may move the batch itself. Any other object, such as
+    # a tokenizer or the data set, stays on the host.
+    if not (is_container or len(path) == 1 or callable(getattr(type(value), "to", None))):
+        return
+    seen.add(id(value))
+    for step, item in attributes(value) if parts is None else parts:
+        yield from _walk(item, (*path, step), seen)
+    if is_container:  # Lightning copies it once for each place that it has
+        seen.remove(id(value))
+
+
+def _parts(value: Any) -> list[tuple[str, Any]] | None:
+    """Return the items of a container that Lightning takes apart, or None for any other object."""
+    if isinstance(value, Mapping):
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        return [(f".{name}", item) for name, item in value._asdict().items()]
+    if isinstance(value, list | tuple | deque):
+        return [(f"[{index}]", item) for index, item in enumerate(value) if not isinstance(item, _WITHOUT_TENSORS)]
+    if dataclasses.is_dataclass(value):
+        return attributes(value)
+    return None
+
+
+def attributes(value: Any) -> list[tuple[str, Any]]:
+    """Return what an object holds in its slots and its `__dict__`. No property is evaluated."""
+    members = (member for kind in reversed(type(value).__mro__) for member in vars(kind).items())
+    slots = {name: getattr(value, name, None) for name, member in members if isinstance(member, MemberDescriptorType)}
+    return [(f".{name}", item) for name, item in (slots | getattr(value, "__dict__", {})).items()]

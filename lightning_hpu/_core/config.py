@@ -106,10 +106,15 @@ class GaudiConfig:
     def from_pretrained(cls, name_or_path: str | os.PathLike[str]) -> "GaudiConfig":
         """Read optimum-habana's `gaudi_config.json` from a file, a folder or a Hugging Face repository."""
         path = _locate(name_or_path)
-        try:
-            return cls(**_current_keys(json.loads(path.read_bytes())))
-        except ValueError as error:
-            raise ValueError(f"{path} is no valid Gaudi config: {error}") from None
+        return cls(**vars(from_json(path.read_bytes(), str(path))))
+
+
+def from_json(text: str | bytes, source: str) -> GaudiConfig:
+    """Read the contents of a `gaudi_config.json`. An error names their `source`."""
+    try:
+        return GaudiConfig(**_current_keys(json.loads(text)))
+    except ValueError as error:
+        raise ValueError(f"{source} is no valid Gaudi config: {error}") from None
 
 
 def resolve(config: GaudiConfig | str | os.PathLike[str] | None) -> GaudiConfig:

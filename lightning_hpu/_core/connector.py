@@ -4,15 +4,17 @@ Registering is not enough: a connector refuses `"hpu"` with `strategy="auto"`, b
 a registered accelerator for `"auto"`. Each wrapper below acts for the HPU, and defers to Lightning otherwise.
 """
 
+import difflib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.imports import _IS_INTERACTIVE
 
-from lightning_hpu._core import cards
+from lightning_hpu._core import cards, stock_strategies
 from lightning_hpu._core.precision import around_fp8
 
 _ADAPTERS = [f"lightning_hpu.{name}" for name in ("pytorch", "fabric", "pytorch_lightning", "lightning_fabric")]
@@ -52,8 +54,8 @@ def is_interactive() -> bool:
 
 
 def register(registry: Any, strategy: Any) -> None:
-    """Register a strategy under its own name, and under those of its `variants`."""
-    for name, arguments in {strategy.strategy_name: {}, **getattr(strategy, "variants", {})}.items():
+    """Register a strategy under its own name, and under those of its own `variants`, which no subclass inherits."""
+    for name, arguments in {strategy.strategy_name: {}, **vars(strategy).get("variants", {})}.items():
         registry.register(name, strategy, description=strategy.__doc__, override=True, **arguments)
 
 
@@ -88,12 +90,18 @@ def _check_config_and_set_final_flags(
 ) -> None:
     plugins = given["plugins"] if isinstance(given["plugins"], list | tuple) else [given["plugins"]]
     refuse_other_adapters([given["strategy"], given["accelerator"], *plugins], adapter.package, adapter.shared)
+    accelerator = given["accelerator"]
+    if accelerator in ("hpu", "auto") or isinstance(accelerator, adapter.accelerator):
+        _check_strategy(adapter, given["strategy"], is_automatic=accelerator == "auto")
     stock(precision=around_fp8(given["precision"]))  # Lightning refuses a name that it does not know
     if given["precision"] == "fp8":
         setattr(connector, adapter.precision_flag, "fp8")
     strategy = connector._strategy_flag
+    named = set(stock_strategies.named_devices(strategy).values())
     is_for_hpu = _is_a(adapter, strategy, adapter.hpu_strategy)
-    if connector._accelerator_flag == "auto" and (is_for_hpu or cards.host_has_card()):
+    if connector._accelerator_flag == "auto" and (
+        is_for_hpu or named == {"hpu"} or (not named and cards.host_has_card())
+    ):
         connector._accelerator_flag = "hpu"
     if _wants_hpu(adapter, connector):
         if isinstance(strategy, str) and f"hpu_{strategy}" in adapter.registry:
@@ -106,12 +114,32 @@ def _check_config_and_set_final_flags(
         )
 
 
+def _check_strategy(adapter: Adapter, strategy: Any, *, is_automatic: bool) -> None:
+    """Refuse an unknown name, or an object that names another device, where Lightning would not name the remedy."""
+    if is_automatic and not cards.host_has_card():
+        return
+    if isinstance(strategy, str) and (name := strategy.lower()) != "auto" and name not in adapter.registry:
+        ours = [known for known in adapter.registry if known.startswith("hpu_")]
+        close = difflib.get_close_matches(f"hpu_{name.removeprefix('hpu_')}", ours, n=1, cutoff=0.8)
+        meant = close[0] if close else stock_strategies.closest_name(name)
+        raise ValueError(f'There is no strategy {strategy!r}. Use `strategy="{meant}"`.')
+    for argument, device in stock_strategies.named_devices(strategy).items():
+        is_usable = is_automatic and (device != "cuda" or torch.cuda.is_available())
+        if device != "hpu" and not is_usable:
+            cure = 'Pass `device="hpu"`' if argument == "device" else "Leave that argument out"
+            raise MisconfigurationException(
+                f"{_name(strategy)}'s `{argument}` names the {device} device. {cure} to run on a card."
+            )
+
+
 def _set_parallel_devices_and_init_accelerator(adapter: Adapter, connector: Any, stock: Callable[[], None]) -> None:
     if not _wants_hpu(adapter, connector):
         stock()
         return
     cards.require_card()
     cards.keep_recipes()  # a script may use the card before its run starts
+    if stock_strategies.is_convertible(connector._strategy_flag):
+        stock_strategies.convert(connector._strategy_flag)
     _require_hpu_strategy(adapter, connector._strategy_flag)
     is_single = _is_a(adapter, connector._strategy_flag, adapter.single_strategy)
     if connector._devices_flag == "auto" and (is_single or _IS_INTERACTIVE):
@@ -190,14 +218,10 @@ def _is_a(adapter: Adapter, strategy: Any, base: type) -> bool:
 
 
 def _require_hpu_strategy(adapter: Adapter, strategy: Any) -> None:
-    if _class_of(adapter, strategy) and not _is_a(adapter, strategy, adapter.hpu_strategy):
-        names = sorted(name for name in adapter.registry if name.startswith("hpu_") and not _is_variant(name))
-        raise MisconfigurationException(f"The strategy {_name(strategy)} cannot drive an HPU. Choose one of {names}.")
-
-
-def _is_variant(name: str) -> bool:
-    """Say whether a name would only crowd a message. The one for NVMe is registered to say why it is refused."""
-    return any(part in name for part in ("_nvme", "_find_unused", "_fork"))
+    if (kind := _class_of(adapter, strategy)) and not issubclass(kind, adapter.hpu_strategy):
+        raise MisconfigurationException(
+            f"The strategy {_name(strategy)} cannot drive an HPU. {stock_strategies.remedy(kind)}"
+        )
 
 
 def _name(strategy: Any) -> str:

@@ -15,8 +15,12 @@ from lightning_hpu._core import kernels
 
 def suits(optimizer: Optimizer) -> bool:
     """Unless the user has chosen `foreach=False`. Without the fixes, these kernels would compile in every step."""
-    groups = optimizer.param_groups
-    return kernels.are_installed() and all(group.get("foreach") is not False and _is_uniform(group) for group in groups)
+    return is_allowed(optimizer) and all(map(_is_uniform, optimizer.param_groups))
+
+
+def is_allowed(optimizer: Optimizer) -> bool:
+    """Say whether parameters may be handled together, whatever their kinds."""
+    return kernels.are_installed() and all(group.get("foreach") is not False for group in optimizer.param_groups)
 
 
 def step_with(optimizer: Optimizer, models: Iterable[nn.Module]) -> list[RemovableHandle]:

@@ -68,7 +68,7 @@ def in_forks(
                         with suppress(ProcessLookupError):
                             os.killpg(process.pid, signal.SIGKILL)
                     process.join()
-        if not all(result.exists() for result in results):
+        if not all(result.exists() and result.stat().st_size for result in results):
             raise ProcessError("The process exited before it had finished.")
         return [pickle.loads(result.read_bytes()) for result in results]
 
@@ -80,7 +80,10 @@ def _run(function: Callable[[], Any], environment: Mapping[str, str], result: Pa
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the script starts as a new process would, without our handler
     os.environ.clear()
     os.environ.update(environment)
-    result.write_bytes(pickle.dumps(function()))
+    with result.open("wb") as file:  # opened first, since the function may make all later writes private
+        data = pickle.dumps(function())
+        file.seek(0)  # a fork of this process may have returned too
+        file.write(data)
 
 
 def _wait(processes: Sequence[Any], seconds: float | None) -> None:

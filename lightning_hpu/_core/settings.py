@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, with_config: bool = True) 
     mode.add_argument("--lazy", dest="mode", action="store_const", const="1", help="lazy mode, for HPU graphs")
     mode.add_argument("--eager", dest="mode", action="store_const", const="0", help="eager mode, for torch.compile")
     if with_config:
-        where = "a gaudi_config.json, its folder or its hub repository"
+        where = "a gaudi_config.json, its folder, its hub repository, or the JSON itself"
         switches = group.add_mutually_exclusive_group()
         switches.add_argument("--recommended", action="store_true", help="turn on every speed-up that suits the run")
         switches.add_argument("--gaudi-config", "--gaudi_config", metavar="F", help=where)
@@ -43,4 +43,6 @@ def _switches(arguments: argparse.Namespace) -> GaudiConfig | None:
     if getattr(arguments, "recommended", False):
         return GaudiConfig.recommended()
     source = getattr(arguments, "gaudi_config", None)
+    if source and source.startswith("{"):
+        return config.from_json(source, "`--gaudi-config`")
     return GaudiConfig.from_pretrained(source) if source else None

@@ -25,6 +25,7 @@ foreach_clamp_max_ = torch._foreach_clamp_max_
 foreach_clamp_min_ = torch._foreach_clamp_min_
 foreach_mul = torch._foreach_mul
 foreach_mul_ = torch._foreach_mul_
+foreach_copy_ = torch._foreach_copy_
 foreach_norm = torch._foreach_norm
 foreach_zero_ = torch._foreach_zero_
 
@@ -78,6 +79,13 @@ def _has_schema(name: str) -> bool:
 
 def has_kernel(op: Operator, key: str) -> bool:
     return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key))
+
+
+def needs_own_kernel(op: Operator) -> bool:
+    """Whether each device must bring a kernel for it. Torch builds the others, such as `zeros`, for all devices."""
+    has_own_kernel, name = torch._C._dispatch_has_kernel_for_dispatch_key, op.name()
+    for_all = (_COMPOSITE, "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_own_kernel(name, "CPU") and not any(has_own_kernel(name, key) for key in for_all)
 
 
 def card_operators(prefix: str) -> list[Operator]:
@@ -282,8 +290,8 @@ def empty_parameter_slot(module: nn.Module, name: str) -> None:
 # Several ranks
 
 
-def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int) -> None:
-    dist._broadcast_coalesced(dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
+def broadcast_from_rank_zero(tensors: list[Tensor], bucket_bytes: int, group: Any = None) -> None:
+    dist._broadcast_coalesced(group or dist.group.WORLD, tensors, bucket_bytes, 0)  # type: ignore[arg-type]
 
 
 def retire_ddp(wrapper: Any) -> None:

@@ -10,6 +10,8 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import StrategyRegistry
 from torch import Tensor, nn
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
@@ -41,14 +43,22 @@ class _Model(LightningModule):
         return torch.optim.AdamW(self.parameters(), 0.02) if self.adam else torch.optim.SGD(self.parameters(), 0.3)
 
 
+class _SplitModel(_Model):
+    def configure_model(self) -> None:
+        """Split by columns, by rows, and by columns with a gathered result, which covers each collective of a plan."""
+        plan = {"0.0": ColwiseParallel(), "1.0": RowwiseParallel(), "2": ColwiseParallel(output_layouts=Replicate())}
+        if self.device_mesh is not None:
+            parallelize_module(self.net, self.device_mesh["tensor_parallel"], plan)
+
+
 def _train(strategy: str, switches: GaudiConfig, *, adam: bool = False, **options: Any) -> str:
     ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     data = torch.randn(_STEPS, ranks, 16, 8, generator=torch.Generator().manual_seed(1))
     questions = data[:3, 0]  # an inference graph is tried, captured, and only then replayed
     norm: Any = nn.RMSNorm if switches.use_fused_rms_norm else nn.Identity
-    make = partial(
-        _Model, adam=adam or switches.use_fused_adam, norm=nn.BatchNorm1d if "sync_batchnorm" in options else norm
-    )
+    norm = nn.BatchNorm1d if "sync_batchnorm" in options else norm
+    kind, own = (_SplitModel, data.flatten(1, 2)) if strategy == "hpu_model_parallel" else (_Model, data[:, rank])
+    make = partial(kind, adam=adam or switches.use_fused_adam, norm=norm)
 
     warnings.filterwarnings("error", ".*cannot be replayed")  # the case would pass without its graphs
     warnings.filterwarnings("error", ".*runs as PyTorch's loop")
@@ -61,7 +71,7 @@ def _train(strategy: str, switches: GaudiConfig, *, adam: bool = False, **option
         use_distributed_sampler=False,
         barebones=True,
         **options,
-    ).fit(model, *(DataLoader(list(part), batch_size=None) for part in (data[:, rank], questions)))  # type: ignore[arg-type]
+    ).fit(model, *(DataLoader(list(part), batch_size=None) for part in (own, questions)))  # type: ignore[arg-type]
 
     reference = make()
     before = reference.net.eval()(questions[-1])
@@ -101,6 +111,7 @@ def cases() -> Iterator[Case]:
         yield _case(f"strategy/{strategy}", BOTH, strategy)
     for strategy in ("hpu_deepspeed_stage_1", "hpu_fsdp"):
         yield _case(f"strategy/{strategy}", EAGER, strategy)
+    yield _case("strategy/hpu_model_parallel", EAGER, "hpu_model_parallel", gradient_clip_val=_CLIP)
     yield _case("strategy/adamw_and_clipping", BOTH, "hpu_fast_ddp", adam=True, gradient_clip_val=_CLIP)
     yield _case("strategy/sync_batchnorm", BOTH, "hpu_fast_ddp", sync_batchnorm=True)
     for precision in ("bf16-mixed", "bf16-true", "16-mixed", "fp8"):

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler, default_collate
 
+from lightning_hpu._core.distributed.layout import data_rank_and_size
 from lightning_hpu.data.batch import StaticBatch
 
 _STEPS_SORTED_TOGETHER = 50
@@ -91,7 +92,7 @@ class StaticLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Call this on every rank."""
-        if self.shuffle and self._seed_may_differ and _rank_and_size()[1] > 1:
+        if self.shuffle and self._seed_may_differ and dist.is_initialized() and dist.get_world_size() > 1:
             seeds = [self._seed]
             dist.broadcast_object_list(seeds, 0)  # all ranks must cut the same order
             self._seed, self._seed_may_differ = seeds[0], False
@@ -158,10 +159,10 @@ class StaticLoader:
         }
 
     def _step_size(self) -> int:
-        return self.batch_size * self.accumulate_grad_batches * _rank_and_size()[1]
+        return self.batch_size * self.accumulate_grad_batches * data_rank_and_size()[1]
 
     def _orders(self) -> Iterator[_Order]:
-        rank, ranks = _rank_and_size()
+        rank, ranks = data_rank_and_size()
         parts = ranks * self.accumulate_grad_batches
         for step in self._stream_steps() if self._is_stream else self._indexed_steps():
             units = sum(self._units_of(*row) for row in step)
@@ -222,7 +223,3 @@ class _Assembler(Dataset[StaticBatch]):
 
 def _unchanged(batch: Any) -> Any:
     return batch
-
-
-def _rank_and_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

@@ -5,7 +5,14 @@ from lightning_hpu.config import GaudiConfig
 from . import _registration
 from .accelerator import HPUAccelerator
 from .plugins import HPUCheckpointIO, HPUFSDPPrecision, HPUPrecision
-from .strategies import HPUDDPStrategy, HPUFastDDPStrategy, HPUFSDPStrategy, HPUParallelStrategy, SingleHPUStrategy
+from .strategies import (
+    HPUDDPStrategy,
+    HPUFastDDPStrategy,
+    HPUFSDPStrategy,
+    HPUModelParallelStrategy,
+    HPUParallelStrategy,
+    SingleHPUStrategy,
+)
 
 __all__ = [
     "GaudiConfig",
@@ -15,6 +22,7 @@ __all__ = [
     "HPUFSDPPrecision",
     "HPUFSDPStrategy",
     "HPUFastDDPStrategy",
+    "HPUModelParallelStrategy",
     "HPUParallelStrategy",
     "HPUPrecision",
     "SingleHPUStrategy",

@@ -51,6 +51,8 @@ class StrategyLoader(FabricDataLoader):
         for batch in batches if self._reader is None else self._reader.read(batches):
             if self._target is not None:
                 batch = self._strategy.batch_to_device(batch, self._target)
+            elif isinstance(self._strategy, CardHooks):
+                self._strategy.parallelism.note_batch(batch)
             if isinstance(self._strategy, CardHooks):
                 self._strategy.runtime.mark_step()  # keeps what the last step left behind out of this one's graph
             yield batch

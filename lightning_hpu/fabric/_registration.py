@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lightning_hpu._core import bridge, checkpoints, connector, random_state
+from lightning_hpu._core import bridge, checkpoints, connector, random_state, stock_internals, stock_strategies
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics import monitor_internals
 
@@ -22,13 +22,24 @@ from ._lightning import (
 from .accelerator import HPUAccelerator
 from .plugins import HPUPrecision
 from .plugins.environments import choose_environment
+from .strategies import converted
 from .strategies.card_hooks import CardHooks
+
+# Lightning's class, the class that its objects become on a card, and where they keep their arguments.
+_COUNTERPARTS = [
+    (fabric.strategies.SingleDeviceStrategy, strategies.SingleHPUStrategy, stock_internals.SINGLE_DEVICE),
+    (fabric.strategies.DDPStrategy, strategies.HPUDDPStrategy, stock_internals.DDP),
+    (fabric.strategies.FSDPStrategy, converted.ConvertedFSDPStrategy, stock_internals.FSDP),
+    (fabric.strategies.ModelParallelStrategy, converted.ConvertedModelParallelStrategy, stock_internals.MODEL_PARALLEL),
+]
 
 
 def register() -> None:
     HPUAccelerator.register_accelerators(ACCELERATOR_REGISTRY)
     for name in strategies.__all__:
         connector.register(STRATEGY_REGISTRY, getattr(strategies, name))
+    for row in _COUNTERPARTS:
+        stock_strategies.add(*row)
     adapter = connector.Adapter(
         package=PACKAGE,
         connector=Connector,

@@ -13,6 +13,7 @@ from .strategies import (
     HPUDeepSpeedStrategy,
     HPUFastDDPStrategy,
     HPUFSDPStrategy,
+    HPUModelParallelStrategy,
     HPUParallelStrategy,
     SingleHPUStrategy,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "HPUFSDPPrecision",
     "HPUFSDPStrategy",
     "HPUFastDDPStrategy",
+    "HPUModelParallelStrategy",
     "HPUParallelStrategy",
     "HPUPrecisionPlugin",
     "HPUProfiler",

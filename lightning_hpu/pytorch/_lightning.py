@@ -58,7 +58,6 @@ WarningCache = pl.utilities.rank_zero.WarningCache
 WeightAveraging = getattr(pl.callbacks, "WeightAveraging", type("Absent", (), {}))  # new in Lightning 2.6
 
 default_pg_timeout = _module(fabric, "plugins.collectives.torch_collective").default_pg_timeout
-extract_batch_size = pl.utilities.data.extract_batch_size
 is_overridden = pl.utilities.model_helpers.is_overridden
 rank_zero_warn = pl.utilities.rank_zero.rank_zero_warn
 reset_seed = fabric.utilities.seed.reset_seed

@@ -7,13 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.data import IterableDataset
 
 from lightning_hpu._core.parallel import shards
 from tests import models
-from tests.pytorch.sharding.models import Net
+from tests.pytorch.sharding.models import Block, Net
 
+TENSOR_PARALLEL = "hpu_model_parallel"
 RATE = 1.0
 LIMIT = 0.05  # well under the gradient's norm
 ROWS = 4  # of one rank's batch
@@ -37,8 +39,13 @@ class Bench:
     precision: str
     ranks: int
 
+    @property
+    def shares(self):
+        """How many ranks read different data. Two that split the layers get the joined batches, as one does."""
+        return 1 if self.strategy == TENSOR_PARALLEL else self.ranks
+
     def batches(self, count=3):
-        if self.ranks == 2:
+        if self.shares == 2:
             return models.batches(count)
         pairs = zip(models.batches(count, of_rank=0), models.batches(count, of_rank=1), strict=True)
         return [[torch.cat(parts) for parts in zip(*pair, strict=True)] for pair in pairs]
@@ -66,7 +73,7 @@ class Bench:
     def unequal_batches(self):
         """Give the ranks two and four batches. They make three steps, and the last takes both from rank 1."""
         short, long = models.batches(2, of_rank=0), models.batches(4, of_rank=1)
-        if self.ranks == 2:
+        if self.shares == 2:
             return (short, long)[models.rank()]
         return [list(map(torch.cat, zip(*pair, strict=True))) for pair in zip([*short, long[3]], long, strict=False)]
 
@@ -113,6 +120,15 @@ class WithIdleBlock(Net):
 def network(kind=Net):
     torch.manual_seed(0)
     return kind()
+
+
+def split_blocks(model, mesh):
+    """Split each block's layers over two cards, unevenly, unless that has been done."""
+    for block in model.modules():
+        if isinstance(block, Block) and not shards.is_sharded(block.up.weight):
+            plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
+            parallelize_module(block, mesh["tensor_parallel"], plan)
+    return model
 
 
 def sgd(parameters):

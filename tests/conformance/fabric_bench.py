@@ -6,7 +6,8 @@ import torch
 from lightning.fabric import Fabric
 from torch import nn
 
-from tests.conformance.bench import Bench, change_of, error, network, sgd
+from lightning_hpu.fabric import HPUModelParallelStrategy
+from tests.conformance.bench import TENSOR_PARALLEL, Bench, change_of, error, network, sgd, split_blocks
 
 
 class PlainPyTorch:
@@ -53,7 +54,8 @@ class FabricBench(Bench):
     def fabric(self):
         if self.accelerator == "cpu":
             return PlainPyTorch()
-        fabric = Fabric(accelerator="hpu", strategy=self.strategy, precision=self.precision, devices=self.ranks)
+        strategy = HPUModelParallelStrategy(split_blocks) if self.strategy == TENSOR_PARALLEL else self.strategy
+        fabric = Fabric(accelerator="hpu", strategy=strategy, precision=self.precision, devices=self.ranks)
         fabric.launch()
         return fabric
 

@@ -445,7 +445,7 @@ def gathering(bench):
         loop.fabric.backward(error(output, y) + (rows[:, None] - rows).square().mean() / 20)
         loop.step()
     mean, total = loop.fabric.all_reduce(y.mean(0)), loop.fabric.all_reduce(y.sum(0), reduce_op="sum")
-    return loop.results() | {"mean": mean.cpu(), "sum": total.cpu()}
+    return loop.results() | {"mean": mean.cpu(), "sum": total.cpu() * bench.shares / bench.ranks}
 
 
 @feature
@@ -453,7 +453,7 @@ def loaders(bench):
     """`setup_dataloaders`"""
     loop = bench.loop()
     samples = list(zip(*models.batches(1, size=24, of_rank=0)[0], strict=True))
-    for batch in loop.fabric.setup_dataloaders(DataLoader(samples, 8 // bench.ranks)):
+    for batch in loop.fabric.setup_dataloaders(DataLoader(samples, 8 // bench.shares)):
         loop.backward(batch)
         loop.step()
     return loop.results()

@@ -19,6 +19,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import callbacks
 
 from tests.conformance import fabric_features, trainer_features
+from tests.conformance.bench import TENSOR_PARALLEL
 from tests.conformance.fabric_bench import FabricBench
 from tests.conformance.trainer_bench import TrainerBench
 from tests.processes import ROOT, fork_ranks
@@ -29,7 +30,10 @@ STRATEGIES = {
     "DDP": "hpu_ddp",
     **{f"ZeRO {stage}": f"hpu_deepspeed_stage_{stage}" for stage in (1, 2, 3)},
     "FSDP": "hpu_fsdp",
+    "TP": TENSOR_PARALLEL,
 }
+EAGER_ONLY = ("hpu_fsdp", TENSOR_PARALLEL)
+NOT_OFFERED = [("hpu_fsdp", "16-mixed"), (TENSOR_PARALLEL, "16-mixed"), (TENSOR_PARALLEL, "fp8")]
 FABRICS_REFUSAL = "requires you to call `fabric.backward(loss)`"
 TOLERANCES = {"32-true": 1e-4, "bf16-mixed": 0.05, "16-mixed": 0.02, "fp8": 0.2}  # of the norm of what is compared
 
@@ -39,11 +43,17 @@ ADAPTERS = {"Trainer": (TrainerBench, trainer_features.FEATURES), "Fabric": (Fab
 
 @functools.cache
 def table(adapter):
-    """Read the cells under the adapter's heading, by feature and strategy."""
+    """Read the cells under the adapter's heading, by feature and strategy. A listed feature works under all."""
     sections = (ROOT / "docs" / "features.md").read_text().split("\n## ")
     (lines,) = [section.splitlines() for section in sections if section.startswith(f"{adapter}\n")]
     header, *rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines if line.startswith("| ")]
-    return {row[0]: {STRATEGIES[name]: cell for name, cell in zip(header[1:], row[1:], strict=True)} for row in rows}
+    rows += [[line[2:]] + ["yes"] * len(header[1:]) for line in lines if line.startswith("- ")]
+    found = {}
+    for label, *cells in rows:
+        name, _, precisions = label.partition(" (not in ")
+        cells = [f"yes, but not in {precisions}" if precisions and cell == "yes" else cell for cell in cells]
+        found[name] = dict(zip(map(STRATEGIES.get, header[1:]), cells, strict=True))
+    return found
 
 
 def run_feature(function, bench):
@@ -95,6 +105,8 @@ def differences(actual, expected, tolerance):
 def faults(row, strategy, precision, outcome, expected):
     cell = row[strategy]
     is_refused = cell == "refused" or f"`{precision}`" in cell
+    if outcome == {} and expected == {}:  # this release of Lightning lacks the feature
+        return
     if isinstance(outcome, list):
         yield "\n".join(outcome)
     elif isinstance(outcome, str):
@@ -123,21 +135,23 @@ def check(adapter, pattern, strategies, precision, is_lazy):
 
 
 def strategies_of(adapter, is_lazy):
-    return [strategy for strategy in next(iter(table(adapter).values())) if not (is_lazy and strategy == "hpu_fsdp")]
+    return [strategy for strategy in next(iter(table(adapter).values())) if not (is_lazy and strategy in EAGER_ONLY)]
 
 
 def marks(strategy, precision, is_lazy):
     """Leave float32 in eager mode to `make test`, and give CI each other precision in one mode."""
     if precision == "32-true" and not is_lazy:
         return []
-    is_lazy_in_ci = precision in ("16-mixed", "fp8") and strategy != "hpu_fsdp"
+    if strategy == TENSOR_PARALLEL:  # it has tests of its own in `bf16-mixed`
+        return [pytest.mark.slow, pytest.mark.exhaustive]
+    is_lazy_in_ci = precision in ("16-mixed", "fp8") and strategy not in EAGER_ONLY
     return [pytest.mark.slow] if is_lazy == is_lazy_in_ci else [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def cases():
     for adapter, precision, is_lazy in itertools.product(ADAPTERS, TOLERANCES, (False, True)):
         for strategy in strategies_of(adapter, is_lazy):
-            if (strategy, precision) != ("hpu_fsdp", "16-mixed"):  # FSDP has no loss scaling
+            if (strategy, precision) not in NOT_OFFERED:
                 name = f"{adapter}-{strategy}-{precision}-{'lazy' if is_lazy else 'eager'}"
                 yield pytest.param(
                     adapter, strategy, precision, is_lazy, marks=marks(strategy, precision, is_lazy), id=name
@@ -159,7 +173,7 @@ def test_every_strategy_accumulates_clips_and_resumes(adapter, lazy):
 
 def test_the_tables_have_every_feature_and_every_callback_of_lightning():
     for adapter, (_, features) in ADAPTERS.items():
-        assert list(table(adapter)) == list(features)
+        assert sorted(table(adapter)) == sorted(features)
     source = Path(trainer_features.__file__).read_text()
     bases = {"Callback", "Checkpoint", "ProgressBar"}
     assert [name for name in callbacks.__all__ if name not in bases and name not in source] == []

@@ -2,8 +2,9 @@
 
 from lightning.pytorch import LightningModule
 
+from lightning_hpu import HPUModelParallelStrategy
 from tests import models
-from tests.conformance.bench import Bench, change_of, error, network, sgd
+from tests.conformance.bench import TENSOR_PARALLEL, Bench, change_of, error, network, sgd, split_blocks
 from tests.pytorch.sharding.models import Net
 
 
@@ -43,9 +44,19 @@ class Manual(Model):
         self.automatic_optimization = False
 
 
+class Splitting(HPUModelParallelStrategy):
+    """Splits the blocks as `configure_model` would. That hook itself would change what the other columns run."""
+
+    def setup(self, trainer):
+        with self.model_sharded_context():
+            split_blocks(self.lightning_module, self.device_mesh)
+        super().setup(trainer)
+
+
 class TrainerBench(Bench):
     def trainer(self, **options):
-        defaults = {"strategy": self.strategy, "precision": self.precision, "devices": self.ranks, "max_epochs": 2}
+        strategy = Splitting() if self.strategy == TENSOR_PARALLEL else self.strategy
+        defaults = {"strategy": strategy, "precision": self.precision, "devices": self.ranks, "max_epochs": 2}
         return models.trainer(self.accelerator, **(defaults | options))
 
     def fit(self, model, data=None, validate=False, ckpt_path=None, **options):

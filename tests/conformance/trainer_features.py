@@ -637,7 +637,8 @@ def unequal_evaluation(bench):
     """Evaluation data of unequal length"""
     batches, results = models.batches(5, of_rank=0), {}
     for name, cut in (("short", 2), ("empty", 0)):
-        own = batches if bench.ranks == 1 else (batches[:cut], batches[cut:])[models.rank()]
+        rest = batches[cut:] if bench.shares == 2 else batches  # ranks that split the layers must start alike
+        own = batches if bench.ranks == 1 else (batches[:cut], rest)[models.rank()]
         (validated,) = bench.trainer().validate(Model(), models.loader(Stream(own)), verbose=False)
         results[name] = torch.tensor(validated["val_loss"])
     parts = [batches[:2], batches[2:3], batches[3:]]

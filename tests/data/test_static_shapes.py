@@ -26,7 +26,7 @@ class Stream(IterableDataset):
 def on_every_rank(ranks, make_loader):
     loaded = []
     for rank in range(ranks):
-        with patch("lightning_hpu.data.loader._rank_and_size", return_value=(rank, ranks)):
+        with patch("lightning_hpu.data.loader.data_rank_and_size", return_value=(rank, ranks)):
             loaded.append(list(make_loader()))
     return loaded
 

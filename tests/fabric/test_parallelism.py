@@ -8,7 +8,8 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import LightningModule
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook, bf16_compress_hook
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 
 from lightning_hpu import emulator
 from lightning_hpu._core.parallel.fast_ddp import slices
@@ -87,6 +88,27 @@ def test_ddp_keeps_its_communication_hook_while_layers_are_frozen_in_turn(lazy):
             each.zero_grad()
     assert len(calls) == len(INPUTS)
     assert_same_weights(net, plain)
+
+
+@pytest.mark.hpu(ranks=2)
+def test_ddp_compresses_gradients_also_after_a_layer_is_unfrozen():
+    # At the full rank of these gradients, PowerSGD loses nothing.
+    state = PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2, min_compression_rate=0)
+    for hook, tolerance in ((bf16_compress_hook, 1e-2), (powerSGD_hook, 1e-4)):
+        run, plain, net = fabric("hpu_ddp"), network(), network()
+        net[0].requires_grad_(False)
+        net = run.setup(net)
+        net._forward_module.register_comm_hook(state if hook is powerSGD_hook else None, hook)
+        for step, inputs in enumerate([*INPUTS, *INPUTS]):
+            for layers in (net.module, plain):
+                layers[0].requires_grad_(step >= 4)
+                layers.zero_grad()
+            run.backward(loss(net, inputs[run.global_rank].to(run.device)))
+            loss(plain, inputs).backward()
+            gradients = ([parameter.grad for parameter in each.parameters()] for each in (net, plain))
+            torch.testing.assert_close(*gradients, atol=tolerance, rtol=0, check_device=False)
+        run.strategy.teardown()
+    assert sum(map(len, state.error_dict.values())) == sum(map(torch.numel, plain.parameters()))
 
 
 @pytest.mark.hpu(ranks=2)

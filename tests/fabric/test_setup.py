@@ -56,8 +56,7 @@ def test_without_a_card_fabric_is_as_it_was():
 def test_refusals_name_the_remedy():
     for options, message in [
         ({"strategy": "deepspeed"}, "cannot drive an HPU.*hpu_fsdp"),
-        ({"strategy": "dp"}, "cannot drive an HPU"),
-        ({"strategy": "fsdp_cpu_offload"}, "cannot drive an HPU"),
+        ({"strategy": "dp"}, "cannot drive an HPU.*hpu_fast_ddp"),
         ({"strategy": "fast_ddp", "accelerator": "cpu"}, 'such as "ddp"'),
         ({"strategy": "hpu_single", "devices": 2}, "drives one card"),
         ({"strategy": lightning_hpu.HPUDDPStrategy()}, "from `lightning_hpu.fabric`"),

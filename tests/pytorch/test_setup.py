@@ -85,7 +85,7 @@ def test_what_cannot_work_is_refused_early():
         ({"precision": "64-true"}, "no float64"),
         ({"precision": "16-true"}, "Choose one of"),
         ({"plugins": MixedPrecision("bf16-mixed", "cuda")}, "another device"),
-        ({"strategy": "single_device"}, "cannot drive an HPU.*hpu_ddp"),
+        ({"strategy": "single_device"}, "cannot drive an HPU.*hpu_single"),
         ({"strategy": "hpu_single", "devices": 2}, "drives one card"),
         ({"strategy": "hpu_ddp", "accelerator": "cpu"}, "runs on Gaudi"),
     ]

@@ -13,7 +13,6 @@ from lightning_hpu._command import doctor, selftest
 from lightning_hpu._core.parallel.fast_ddp.averager import GradientAverager
 from lightning_hpu._selftest import assumptions, cases
 from lightning_hpu._selftest.cases import Case
-from tests.processes import ROOT
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +76,7 @@ def test_it_never_passes_by_testing_nothing(arguments, says, capfd):
     assert says in capfd.readouterr().err
 
 
-def test_the_docs_name_every_assumption():
-    page = (ROOT / "docs" / "assumptions.md").read_text()
-    assert [case.name for case in assumptions.CASES if f"`{case.name}`" not in page] == []
+def test_the_list_states_every_assumption(capfd):
+    assert _command.main(["selftest", "--list"]) == 0
+    stated = dict(line.split(maxsplit=1) for line in capfd.readouterr().out.splitlines())
+    assert [case.name for case in assumptions.CASES if not stated[case.name].endswith(".")] == []

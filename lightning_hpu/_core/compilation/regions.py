@@ -14,7 +14,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.rank_zero import rank_zero_info
+from lightning.fabric.utilities.rank_zero import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 
 from lightning_hpu._core import compile_backend, kernels, torch_internals
@@ -125,6 +125,11 @@ def _say_that_marked_inputs_run_plainly() -> None:
     rank_zero_info("A call whose input is a leaf that requires a gradient, as for a gradient penalty, runs uncompiled.")
 
 
+@cache
+def _say_that_split_layers_run_plainly() -> None:
+    rank_zero_warn("Layers that work on wrapped tensors, such as the split ones of tensor parallelism, run uncompiled.")
+
+
 class _Kind:
     """What the regions that are built alike share: their traces, the limit on those, and one warning."""
 
@@ -199,6 +204,9 @@ class _Region:
             return result
         if _has_hooks_within(module):  # a traced hook would see tensors that gradients do not pass through
             return _plain(*call)
+        if _has_split_tensors(module, (args, kwargs)):  # a trace would leave fake tensors in PyTorch's caches for them
+            _say_that_split_layers_run_plainly()
+            return _plain(*call)
         caches = [x for x in (*args, *kwargs.values()) if hasattr(x, "is_compileable")]  # those of Transformers
         if any(map(_is_growing, caches)):
             return self._run_in_parts("gets a cache that grows with each token (a static one does not)", call)
@@ -257,6 +265,12 @@ def _functions(kind: Hashable) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 def _has_hooks_within(module: nn.Module) -> bool:
     return any(_internals.has_hooks(part) for part in module.modules() if part is not module)
+
+
+def _has_split_tensors(module: nn.Module, inputs: Any) -> bool:
+    """Whether a weight or an input is a `DTensor` or another wrapper, such as the awaited result of a collective."""
+    values = (*module.parameters(), *module.buffers(), *torch_internals.tree_leaves(inputs))
+    return any(isinstance(value, Tensor) and torch_internals.is_transformed(value) for value in values)
 
 
 def _is_growing(cache: Any) -> bool:

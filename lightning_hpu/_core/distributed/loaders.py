@@ -12,7 +12,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch.utils.data import IterableDataset
 
-from lightning_hpu._core.distributed import interception, surplus, unequal
+from lightning_hpu._core.distributed import interception, layout, surplus, unequal
 from lightning_hpu._core.distributed.store import Exchange
 from lightning_hpu.data import StaticLoader
 
@@ -50,9 +50,10 @@ def for_training(loader: Any, exchange: Exchange) -> Any:
     lengths = Lengths(loader, exchange)
     if lengths.are_equal:
         return loader
-    if lengths.steps == 0 and any(lengths.stated):
-        surplus.refuse_too_few(sum(lengths.stated))
-    if lengths.are_sure and (left_out := sum(lengths.stated) % dist.get_world_size()):
+    total = sum(lengths.stated[:: layout.ranks_per_batch])
+    if lengths.steps == 0 and total:
+        surplus.refuse_too_few(total)
+    if lengths.are_sure and (left_out := total % layout.data_rank_and_size()[1]):
         surplus.report_left_out(left_out)  # now, since the Trainer does not read beyond the length
     is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
     return (_StatefulSharedLoader if is_stateful else SharedLoader)(loader, lengths.steps)
@@ -294,4 +295,5 @@ class _LoopExchange(Exchange):
 
 
 def _collectives() -> int:
-    return interception.made["hpu", tuple(range(dist.get_world_size()))]
+    """Count this rank's collectives on the card, in any group, since a mesh makes none among all ranks."""
+    return sum(count for (channel, _), count in interception.made.items() if channel == "hpu")

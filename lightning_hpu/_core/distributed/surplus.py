@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 from torch import Tensor
 
+from lightning_hpu._core.distributed import layout
 from lightning_hpu._core.distributed.store import Exchange
 
 REMEDY = "Give every rank equally many batches, as `StaticLoader` and a `DistributedSampler` do."
@@ -30,7 +30,8 @@ class SharedEpoch(Iterator[Any]):
         self.left_out = 0
         self.has_ended = False
         self._own_batches, self._exchange = own_batches, exchange
-        self._rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._rank, self._size = layout.data_rank_and_size()
+        self._peers = layout.data_peers()
         self._readers = list(range(self._size))  # the ranks that have not run out
 
     @property
@@ -60,7 +61,7 @@ class SharedEpoch(Iterator[Any]):
             asked = Counter(self._readers[(self.steps + turn) % len(self._readers)] for turn in range(missing))
             batches = list(itertools.islice(self._own_batches, asked[self._rank]))
             own += batches
-            found = self._exchange.gather(len(batches))
+            found = self._exchange.gather(len(batches))[self._peers.start :: self._peers.step]
             counts = [count + more for count, more in zip(counts, found, strict=True)]
             self._readers = [rank for rank in self._readers if found[rank] == asked[rank]]
         self.steps += not missing
@@ -72,7 +73,7 @@ class SharedEpoch(Iterator[Any]):
             f" others. That passes through the hosts, and is slower. {REMEDY}"
         )
         givers = [rank for rank, count in enumerate(counts) for _ in range(count - 1)]
-        own_takers = [taker for giver, taker in zip(givers, takers, strict=True) if giver == self._rank]
+        own_takers = [self._peers[taker] for giver, taker in zip(givers, takers, strict=True) if giver == self._rank]
         parcel = self._exchange.deliver(dict(zip(own_takers, map(_pack, own[1:]), strict=True)))
         return own[0] if own else pickle.loads(parcel)
 
@@ -89,8 +90,8 @@ def report_left_out(count: int) -> None:
 
 def refuse_too_few(count: int) -> NoReturn:
     raise MisconfigurationException(
-        f"The {dist.get_world_size()} ranks have {count} training batches in all, and each step needs one on every"
-        " rank. Use smaller batches or fewer cards."
+        f"The {layout.data_rank_and_size()[1]} ranks have {count} training batches in all, and each step needs one on"
+        " every rank. Use smaller batches or fewer cards."
     )
 
 

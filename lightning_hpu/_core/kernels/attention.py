@@ -4,10 +4,12 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 from lightning.fabric.utilities.rank_zero import rank_zero_info
 from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.library import Library
 from torch.nn.attention import SDPBackend
@@ -58,6 +60,11 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
+    if _is_split_by_heads(query, key, value, mask):
+        split: Any = query
+        own: Any = [x.to_local() if isinstance(x, DTensor) else x for x in (query, key, value, mask)]
+        output = _attend(op, *own, dropout=dropout, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)  # type: ignore[misc]
+        return DTensor.from_local(output, split.device_mesh, split.placements)
     keeps_scores = not recomputes and _has_backward(query, key, value)
     attention = Attention(query, key, value, mask, dropout, is_causal, scale, enable_gqa, keeps_scores)
     reason = _known_obstacle(attention) or _disagreement(attention)
@@ -73,6 +80,21 @@ def _attend(
     if output.requires_grad and not torch_internals.is_traced(output):
         output.register_hook(_before_backward)
     return output
+
+
+def _is_split_by_heads(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Say whether each rank has equally many whole heads, and a mask that is the same for all of them."""
+    if not (isinstance(query, DTensor) and query.dim() == 4 and query.placements == (Shard(1),)):
+        return False
+    mesh = query.device_mesh
+    if isinstance(mask, DTensor) and mask.placements != (Replicate(),):
+        return False
+    if mask is not None and (mask.requires_grad or (mask.dim() > 2 and mask.shape[-3] > 1)):
+        return False
+    return all(
+        isinstance(x, DTensor) and (x.device_mesh, x.placements) == (mesh, (Shard(1),)) and not x.shape[1] % mesh.size()
+        for x in (query, key, value)
+    )
 
 
 def _has_backward(*inputs: Tensor) -> bool:

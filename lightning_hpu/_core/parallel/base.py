@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_hpu._core import bridge
+from lightning_hpu._core.distributed import layout
 from lightning_hpu._core.parallel import zero_redundancy
 from lightning_hpu._core.parallel.refusals import LAZY_MODE, REFUSALS
 from lightning_hpu._core.precision import without_autocast
@@ -47,6 +48,11 @@ class Parallelism:
         return "sharded weights" in self.traits
 
     @property
+    def ranks_per_batch(self) -> int:
+        """How many ranks work on one batch together. It is known once they have connected."""
+        return 1
+
+    @property
     def refused(self) -> dict[str, str]:
         """The reason and the remedy for each thing that does not combine with this parallelism."""
         return {name: reason for trait in self.traits for name, reason in REFUSALS[trait].items()}
@@ -75,8 +81,12 @@ class Parallelism:
 
     # Set-up
 
+    def shrink_to(self, cards: int) -> None:
+        """Make do with so many cards, for a trial on fewer than the script is written for."""
+
     def connect(self, nodes: int, cards_per_node: int) -> None:
         """Prepare what needs the process group, which exists by now."""
+        layout.ranks_per_batch = self.ranks_per_batch
 
     def move_to_card(self, module: nn.Module) -> None:
         self.runtime.move_to_card(module)
@@ -104,6 +114,9 @@ class Parallelism:
             self._optimizers.append(weakref.ref(optimizer))
 
     # A step. In lazy mode the card starts only at a boundary, so there is one after the backward pass and the update.
+
+    def note_batch(self, batch: Any) -> None:
+        """Look at a batch while it is still on the host."""
 
     def backward(self, loss: Tensor, run: Backward, *, averages_at_once: bool) -> None:
         """Run a backward pass. Unless `averages_at_once`, more may follow before anything reads the gradients."""

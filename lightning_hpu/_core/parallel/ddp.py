@@ -8,6 +8,7 @@ import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -88,7 +89,8 @@ class FollowingDDP(DistributedDataParallel):
         super().__init__(module, **options)
         self._options, self._optimizers, self._hook = options, optimizers, hook
         if hook is not None:
-            super().register_comm_hook(*hook)
+            _forget_buckets(hook[0])
+            self.register_comm_hook(*hook)
         self._note_parameters()
         for parameter in also:
             parameter.requires_grad_(False)
@@ -113,7 +115,9 @@ class FollowingDDP(DistributedDataParallel):
 
     @override
     def register_comm_hook(self, state: object, hook: Callable[..., Any]) -> None:
-        super().register_comm_hook(state, hook)
+        # PyTorch knows its bfloat16 hooks by name, and refuses them without NCCL. HCCL reduces that type too.
+        is_refused = getattr(hook, "__name__", "").startswith("bf16_compress")
+        super().register_comm_hook(state, (lambda state, bucket: hook(state, bucket)) if is_refused else hook)
         self._hook = state, hook
 
     @override
@@ -196,6 +200,13 @@ class FollowingDDP(DistributedDataParallel):
         if self.broadcast_buffers:
             replicas.broadcast(self.module)
         self.require_forward_param_sync = False
+
+
+def _forget_buckets(state: object) -> None:
+    """Drop what PowerSGD keeps for each bucket, and have it wait the two steps in which DDP lays out new ones."""
+    if isinstance(state, PowerSGDState):
+        state.error_dict, state.p_memory_dict, state.q_memory_dict = {}, {}, {}
+        state.start_powerSGD_iter = max(state.start_powerSGD_iter, state.iter + 2)
 
 
 def _accumulators(parameters: Sequence[Tensor]) -> list[Node | None]:

@@ -14,6 +14,8 @@ from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.distributed.collectives import barrier
 from lightning_hpu._core.parallel import shards
 
+FSDP_REST = "meta.pt"  # the file of a sharded folder that holds all but the models and optimizers
+
 
 def save_whole(io: Any, checkpoint: dict[str, Any], path: PathLike, storage_options: Any) -> None:
     """Gather a checkpoint on rank 0 and save it as an ordinary file, which opens anywhere."""

@@ -23,13 +23,13 @@ class Wrapper(nn.Module):
     `loss.backward()` does.
     """
 
-    def __init__(self, module: nn.Module, *, shares_buffers: bool = True) -> None:
+    def __init__(self, module: nn.Module, *, shares_buffers: bool = True, buffer_group: Any = None) -> None:
         super().__init__()
         self.module = module
         self.syncs = True  # whether a backward pass averages the gradients
         self.is_in_known_backward = self.was_reached = self.has_optimizer = False
         self.on_backward: Callable[[Any], None] | None = None
-        self._shared = replicas.Buffers(module) if shares_buffers else None
+        self._shared = replicas.Buffers(module, buffer_group) if shares_buffers else None
         self._ids = set(map(id, module.parameters()))
         self._noticed_pass: int | None = None
 
@@ -64,9 +64,9 @@ class Wrapper(nn.Module):
         return any(id(parameter) in self._ids for parameter in of_optimizers(optimizers))
 
     def share_buffers(self) -> None:
-        """Give every rank the buffers of rank 0."""
+        """Give every rank the buffers of rank 0, or of the first rank in `buffer_group`."""
         if self._shared is not None:
-            replicas.broadcast(self.module)
+            replicas.broadcast(self.module, group=self._shared.group)
 
     def share_known_buffers(self) -> None:
         """Do so quickly, as each step does, for the buffers that the model had when it was set up."""

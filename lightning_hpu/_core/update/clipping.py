@@ -20,7 +20,7 @@ _FEW_SPANS = 24  # a foreach call scales so many in three launches, in place, an
 
 def suits(optimizer: Optimizer, parameters: Sequence[Tensor]) -> bool:
     """Say whether graphs can take these parameters' gradients, or this rank's shards of them."""
-    if not (graphs.are_wanted() and foreach.suits(optimizer)):
+    if not (graphs.are_wanted() and foreach.is_allowed(optimizer)):
         return False
     average_now(parameters)
     gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]

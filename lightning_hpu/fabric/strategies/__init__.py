@@ -3,7 +3,15 @@
 from .ddp import HPUDDPStrategy
 from .fast_ddp import HPUFastDDPStrategy
 from .fsdp import HPUFSDPStrategy
+from .model_parallel import HPUModelParallelStrategy
 from .parallel import HPUParallelStrategy
 from .single import SingleHPUStrategy
 
-__all__ = ["HPUDDPStrategy", "HPUFSDPStrategy", "HPUFastDDPStrategy", "HPUParallelStrategy", "SingleHPUStrategy"]
+__all__ = [
+    "HPUDDPStrategy",
+    "HPUFSDPStrategy",
+    "HPUFastDDPStrategy",
+    "HPUModelParallelStrategy",
+    "HPUParallelStrategy",
+    "SingleHPUStrategy",
+]

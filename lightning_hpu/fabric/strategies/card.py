@@ -1,12 +1,13 @@
 """What every strategy that drives a card offers, under Fabric and under the Trainer."""
 
+from abc import ABC
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from lightning_hpu._core import cards
+from lightning_hpu._core import cards, stock_strategies
 from lightning_hpu._core.parallel.base import Parallelism
 from lightning_hpu._core.runtime import Runtime
 from lightning_hpu.config import GaudiConfig
@@ -15,7 +16,8 @@ from .._lightning import CheckpointIO
 from ..plugins import HPUCheckpointIO
 
 
-class OnCard:
+# An object can change only to a class with the same layout in memory, and Lightning's strategies derive from `ABC`.
+class OnCard(ABC):
     """Owns the `Runtime`, which has the switches. Each strategy adds its `parallelism`."""
 
     parallelism: Parallelism
@@ -60,6 +62,7 @@ class OnCard:
         self._checkpoint_io = io
 
     def check_switches(self) -> None:
+        stock_strategies.require_unchanged(self)
         self.parallelism.check_switches()
 
     def use_modules(self, modules: list[int] | None) -> None:

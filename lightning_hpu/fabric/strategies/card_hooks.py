@@ -84,6 +84,7 @@ class CardHooks(OnCard, Strategy):
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None) -> Any:
         device = device or self.root_device
+        self.parallelism.note_batch(batch)
         return self.runtime.move_batch(
             batch, lambda given: move_data_to_device(self.runtime.copy_batch(given, device), device)
         )

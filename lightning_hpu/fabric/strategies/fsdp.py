@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -42,6 +42,7 @@ class HPUFSDPStrategy(CardHooks, RankHooks, DDPStrategy):
     """
 
     strategy_name = "hpu_fsdp"
+    variants: ClassVar[dict[str, dict[str, Any]]] = {"hpu_fsdp_cpu_offload": {"cpu_offload": True}}
     precision_class = HPUFSDPPrecision
     parallelism: FSDP
 

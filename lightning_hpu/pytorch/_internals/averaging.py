@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.patching import replaced
@@ -61,6 +62,7 @@ def on_whole_weights(trainer: Any, release: Callable[[], None] = lambda: None) -
         for callback in trainer.callbacks:
             if _is_ema(callback) and callback._average_model is not None:
                 reader, writers = callback._average_model, ["_swap_models", "_copy_average_to_current"]
+                stack.enter_context(reader.module.register_load_state_dict_pre_hook(_gather_loaded))
             elif isinstance(callback, StochasticWeightAveraging):
                 reader, writers = callback, ["transfer_weights"]
             else:
@@ -69,6 +71,11 @@ def on_whole_weights(trainer: Any, release: Callable[[], None] = lambda: None) -
             for name in writers:
                 stack.enter_context(replaced(callback, name, partial(call, callback, writes=True)))
         yield
+
+
+def _gather_loaded(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+    """Make whole what the averaged model is about to load. From a sharded folder, each rank has read only its part."""
+    state.update({name: shards.whole(value).cpu() for name, value in state.items() if isinstance(value, DTensor)})
 
 
 def _is_ema(callback: Any) -> bool:

@@ -11,8 +11,7 @@ from torch import Tensor
 from lightning_hpu._core import bridge, random_state
 from lightning_hpu._core.checkpoints import load_as_in_eager_mode
 from lightning_hpu._core.connector import refuse_other_adapters
-from lightning_hpu._core.parallel.fsdp import checkpoint as fsdp_checkpoint
-from lightning_hpu._core.parallel.zero import weights as deepspeed_weights
+from lightning_hpu._core.parallel.stored import StoredCheckpoint
 from lightning_hpu._core.patching import replace
 from lightning_hpu.data import StaticLoader
 
@@ -74,10 +73,7 @@ def _load_file_or_folder(stock: Callable[..., Any], path: Any, *args: Any, **opt
     """Let `load_from_checkpoint` open the folders of DeepSpeed and FSDP, which it gets as `best_model_path`."""
     if not (isinstance(path, str | Path) and os.path.isdir(path)):
         return stock(path, *args, **options)
-    weights_only = options.get("weights_only")
-    if Path(path, deepspeed_weights.MARKER).exists():
-        return deepspeed_weights.read(Path(path), lazily=False, weights_only=weights_only)
-    return fsdp_checkpoint.load_trainer_folder(path, None, [], weights_only)
+    return StoredCheckpoint(path, options.get("weights_only")).read()
 
 
 def _map_location(stock: Callable[..., Any], stored: Any, location: Any) -> Any:

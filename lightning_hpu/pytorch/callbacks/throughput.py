@@ -7,11 +7,12 @@ import torch
 from typing_extensions import override
 
 from lightning_hpu._core import bridge
+from lightning_hpu._core.batches import batch_size
 from lightning_hpu.data import StaticBatch
 from lightning_hpu.diagnostics import cards
 
 from .._internals import is_logging_step, log_numbers
-from .._lightning import Callback, LightningModule, Trainer, extract_batch_size
+from .._lightning import Callback, LightningModule, Trainer
 from ._flops import BatchFlops
 
 
@@ -22,7 +23,7 @@ class ThroughputMeter(Callback):
 
     Args:
         warmup_steps: The optimizer steps, or predicted batches, before the clock starts.
-        count_samples: A batch's real samples. By default `StaticBatch.size`, or else the first dimension.
+        count_samples: A batch's real samples. By default `StaticBatch.size`, or else its outermost tensor's length.
         unit: What `count_samples` counts. With `"tokens"` the rate is called `tokens_per_second`.
 
     Attributes:
@@ -142,7 +143,11 @@ def _is_within_training(trainer: Trainer) -> bool:
 
 
 def _real_samples(batch: Any) -> int:
-    return batch.size if isinstance(batch, StaticBatch) else extract_batch_size(batch)
+    if (size := batch.size if isinstance(batch, StaticBatch) else batch_size(batch)) is None:
+        raise ValueError(
+            f"The batch, a {type(batch).__name__}, has no tensor. Give `ThroughputMeter` a `count_samples`."
+        )
+    return size
 
 
 def _now(trainer: Trainer) -> float:

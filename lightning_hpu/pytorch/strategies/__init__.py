@@ -4,6 +4,7 @@ from .ddp import HPUDDPStrategy
 from .deepspeed import HPUDeepSpeedStrategy
 from .fast_ddp import FastDDPStrategy, HPUFastDDPStrategy
 from .fsdp import HPUFSDPStrategy
+from .model_parallel import HPUModelParallelStrategy
 from .parallel import HPUParallelStrategy
 from .single import SingleHPUStrategy
 
@@ -13,6 +14,7 @@ __all__ = [
     "HPUDeepSpeedStrategy",
     "HPUFSDPStrategy",
     "HPUFastDDPStrategy",
+    "HPUModelParallelStrategy",
     "HPUParallelStrategy",
     "SingleHPUStrategy",
 ]

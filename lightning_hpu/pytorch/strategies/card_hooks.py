@@ -88,6 +88,7 @@ class CardHooks(OnCard, StepHooks):
 
     @override
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        self.parallelism.note_batch(batch)
         return self.runtime.move_batch(batch, partial(self._move_batch, device, dataloader_idx))
 
     def _move_batch(self, device: torch.device | None, dataloader_idx: int, batch: Any) -> Any:

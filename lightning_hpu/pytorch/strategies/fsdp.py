@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -55,6 +55,7 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
     """
 
     strategy_name = "hpu_fsdp"
+    variants: ClassVar[dict[str, dict[str, Any]]] = {"hpu_fsdp_cpu_offload": {"cpu_offload": True}}
     precision_class = HPUFSDPPrecision
     model: Any
     parallelism: FSDP
@@ -114,6 +115,7 @@ class HPUFSDPStrategy(CardHooks, HCCLHooks, DDPStrategy):
 
     @override
     def setup(self, trainer: Trainer) -> None:
+        self.check_switches()  # again: `configure_model` has run since
         super().setup(trainer)
         # Buffers that FSDP allocates in inference mode could never be trained with.
         _internals.evaluate_without_inference_mode(trainer)

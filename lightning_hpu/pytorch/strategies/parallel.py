@@ -7,4 +7,3 @@ class HPUParallelStrategy(HPUDDPStrategy):
     """The older name of `HPUDDPStrategy`."""
 
     strategy_name = "hpu_parallel"
-    variants = {}  # noqa: RUF012

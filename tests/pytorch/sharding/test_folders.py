@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from lightning.fabric.utilities.exceptions import MisconfigurationException
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, callbacks
 from torch import nn
 
 from lightning_hpu.fabric import HPUFSDPStrategy
@@ -61,6 +61,32 @@ class Noting(nn.Linear):
     def _load_from_state_dict(self, state, prefix, metadata, *rest):
         self.loaded_version = metadata.get("version")
         super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+
+@pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="It is new in Lightning 2.6.")
+def test_weight_averaging_resumes_from_a_folder():
+    def stop_and_resume(make_strategy, data, accelerator):
+        """Resume with averaging, from a run with it and from one without."""
+        for was_averaged in (True, False):
+            saver = callbacks.ModelCheckpoint(f"{accelerator}-{was_averaged}")
+            first = [saver, *[callbacks.EMAWeightAveraging(decay=0.7)] * was_averaged]
+            options = {"accelerator": accelerator, "devices": 1 if accelerator == "cpu" else 2}
+            run(make_strategy(), "fit", Scheduled(), data, callbacks=first, enable_checkpointing=True, **options)
+            options |= {"callbacks": callbacks.EMAWeightAveraging(decay=0.7), "ckpt_path": saver.best_model_path}
+            yield run(make_strategy(), "fit", Scheduled(), data, max_epochs=2, **options)
+
+    def on_the_cpu():
+        runs = stop_and_resume(lambda: "auto", loader(joined(2)), "cpu")
+        torch.save([runner.lightning_module.state_dict() for runner in runs], "expected")
+
+    def on_cards():
+        runs = stop_and_resume(lambda: TrainerStrategy(state_dict_type="sharded"), loader(batches(2)), "hpu")
+        for runner, weights in zip(runs, torch.load("expected"), strict=True):
+            (expected := Scheduled()).load_state_dict(weights)
+            assert_weights(runner, expected)
+
+    fork_ranks(on_the_cpu)
+    fork_ranks(on_cards, ranks=2)
 
 
 def test_lightnings_tools_make_a_file_that_resumes(monkeypatch):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from lightning.pytorch import Callback
@@ -81,9 +83,21 @@ def test_a_config_of_transformers_users_with_an_optimizer_of_its_own(lazy, tmp_p
       "optimizer": {"type": "AdamW", "params": {"lr": 0.05, "weight_decay": 0.1}}}"""
     path.write_text(text, encoding="utf-8-sig")
     runner = run(HPUDeepSpeedStrategy(config=path), "fit", Model(), loader(), accumulate_grad_batches=2)
-    assert type(runner.strategy.deepspeed_engine.basic_optimizer).__name__ == "FusedAdam"
     assert_weights(runner, train_in_plain_pytorch(Model(), 2, accumulate=2, clip=0.9), atol=2e-4)
     assert len(runner.predict(runner.lightning_module, loader())) == 6
+
+
+@pytest.mark.hpu(ranks=2)
+def test_the_adam_of_a_config_is_pytorchs(lazy):
+    """A large `eps` shows where it is added."""
+    for kind, options, plain in (
+        ("AdamW", {"bias_correction": True}, partial(torch.optim.AdamW, weight_decay=0)),
+        ("adam", {"weight_decay": 0.5, "adam_w_mode": False}, partial(torch.optim.Adam, weight_decay=0.5)),
+    ):
+        optimizer = {"type": kind, "params": {"lr": 0.05, "eps": 0.01, **options}}
+        strategy = HPUDeepSpeedStrategy(config={"optimizer": optimizer, "zero_optimization": {"stage": 2}})
+        expected = train_in_plain_pytorch(Model(partial(plain, lr=0.05, eps=0.01)), 2)
+        assert_weights(run(strategy, "fit", Model(), loader()), expected)
 
 
 @pytest.mark.hpu(ranks=2)

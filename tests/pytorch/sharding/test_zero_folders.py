@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp3
 from lightning_hpu._core.parallel.zero import pickles, weights
 from lightning_hpu.pytorch.strategies import HPUDeepSpeedStrategy
 from lightning_hpu.utilities import gather_state_dict
-from tests.models import batches, loader, train_in_plain_pytorch
+from tests.models import batches, loader, mlp, train_in_plain_pytorch
 from tests.processes import fork_ranks
 from tests.pytorch.sharding.models import Model, assert_weights, run, sgd
 
@@ -102,6 +102,30 @@ def test_no_file_of_a_folder_runs_code_unless_it_is_trusted(tmp_path, monkeypatc
     files[1].unlink()
     with pytest.raises(FileNotFoundError, match="optim_states"):
         Partly.load_from_checkpoint(folder)
+
+
+@pytest.mark.hpu
+def test_pytorchs_adam_resumes_the_state_of_deepspeeds_own(tmp_path):
+    """Release 0.1.0 gave a config the latter. A layer without gradients makes ZeRO step parts of a partition."""
+
+    def make_net():
+        net = mlp()
+        net[0].unused = torch.nn.Linear(2, 2)
+        net.gain = torch.nn.Parameter(torch.tensor(1.0))
+        net.register_forward_hook(lambda module, _, output: output * module.gain)
+        return net
+
+    def fit(stage, options, **more):
+        optimizer = {"type": "AdamW", "params": {"lr": 0.05, "weight_decay": 0.1, **options}}
+        strategy = HPUDeepSpeedStrategy(config={"optimizer": optimizer, "zero_optimization": {"stage": stage}})
+        return run(strategy, "fit", Model(make_net=make_net), loader(batches(2)), **more)
+
+    for stage in (0, 2, 3):
+        earlier = fit(stage, {"torch_adam": False})
+        assert type(earlier.strategy.deepspeed_engine.basic_optimizer).__name__ == "FusedAdam"
+        earlier.save_checkpoint(tmp_path / "run")
+        runs = fit(stage, {}, max_epochs=2, ckpt_path=tmp_path / "run"), fit(stage, {}, max_epochs=2)
+        torch.testing.assert_close(*(gather_state_dict(one.lightning_module) for one in runs), atol=2e-4, rtol=0)
 
 
 @pytest.mark.hpu

@@ -10,8 +10,10 @@ from lightning.fabric.utilities import seed
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+from torch.distributed.tensor import _random
+from torch.utils._pytree import tree_leaves
 
-from lightning_hpu._core import patching
+from lightning_hpu._core import patching, torch_internals
 from lightning_hpu._core import random_state as card_random_state
 
 TO_NUMBER = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
@@ -73,6 +75,45 @@ def before_backward_hooks(units: list[Any], action: Callable[[], None]) -> None:
         patching.replace(unit._get_fsdp_state(), "_pre_backward", pre_backward)
 
 
+def follow_changed_views(units: list[Any]) -> None:
+    """Have FSDP notice the backward pass of an output that is a view and is changed in place, as by `logits /= 2`.
+
+    Such a change drops the view's hooks, and FSDP would then leave the unit's gradients out. Its base keeps them.
+    """
+    for unit in units:
+        state = unit._get_fsdp_state()
+        patching.replace(state, "_register_pre_backward_hook", partial(_hook_outputs, state))
+
+
+def _hook_outputs(state: Any, stock: Callable[[Any], Any], output: Any) -> Any:
+    leaves = tree_leaves(output) if torch.is_grad_enabled() else []
+    views = list(filter(_is_changeable_view, leaves))
+    if not views:
+        return stock(output)
+    stock([leaf for leaf in leaves if not _is_changeable_view(leaf)])
+    for view in views:
+        _hook_view_or_base(view, state._pre_backward)
+    return output
+
+
+def _is_changeable_view(leaf: Any) -> bool:
+    return torch.is_tensor(leaf) and leaf.requires_grad and leaf._base is not None and not leaf._base.is_leaf
+
+
+def _hook_view_or_base(view: Any, hook: Callable[[Any], Any]) -> None:
+    """Call the hook from the base only if the view has not, since the base may lie before the unit."""
+    called_in = -1
+
+    def once_in_each_pass(gradient: Any) -> None:
+        nonlocal called_in
+        if called_in != torch_internals.current_backward_pass():
+            called_in = torch_internals.current_backward_pass()
+            hook(gradient)
+
+    view.register_hook(once_in_each_pass)
+    view._base.register_hook(once_in_each_pass)
+
+
 def awaits_end_of_backward(root: Any) -> bool:
     return bool(root._get_fsdp_state()._state_ctx.post_backward_final_callback_queued)
 
@@ -106,6 +147,12 @@ def random_state() -> dict[str, Any]:
 
 def set_random_state(state: dict[str, Any]) -> None:
     card_random_state.restore(seed._set_rng_states, state)
+
+
+def track_random_operators_with(tracker: Any) -> None:
+    """Replace the object that seeds each random operator on a `DTensor`."""
+    vars(_random).pop("_rng_tracker")  # so that a rename raises
+    _random._rng_tracker = tracker
 
 
 def index_parts() -> list[Any]:

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_hpu._core import checkpoints
+from lightning_hpu._core.archives import Archive
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.wrapper import unwrap
@@ -82,6 +83,13 @@ def load_trainer_folder(
     return reader.fill(
         checkpoint, _layouts([*pairs, *zip(checkpoint.get("optimizer_states", ()), optimizers, strict=False)])
     )
+
+
+def archives(path: PathLike, ranks: int, weights_only: bool | None, *, optimizers: bool) -> list[Archive]:
+    """List the items in a folder's shards, each with the one of so many ranks that is to check it."""
+    from lightning_hpu._core.parallel.fsdp import folder
+
+    return folder.archives(path, ranks, weights_only, lambda name: optimizers or not name.startswith("optimizer_"))
 
 
 def split(saved: dict[str, Any], optimizer: Optimizer) -> dict[str, Any]:

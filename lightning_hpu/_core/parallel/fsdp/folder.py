@@ -8,7 +8,7 @@ import dataclasses
 import io
 import pickle
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -19,13 +19,13 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.tensor import DTensor
 
 from lightning_hpu._core import checkpoints
+from lightning_hpu._core.archives import Archive
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.parallel import shards
-from lightning_hpu._core.parallel.folders import new_folder
+from lightning_hpu._core.parallel.folders import FSDP_REST, new_folder
 from lightning_hpu._core.parallel.fsdp import _internals
 from lightning_hpu._core.torch_internals import tree_leaves
 
-_REST = "meta.pt"
 _INDEX = ".metadata"
 _VERSIONS = "versions of modules"  # in the index, since `torch.distributed.checkpoint` drops those of a state dict
 
@@ -35,7 +35,7 @@ _Path = tuple[str | int, ...]
 def write(checkpoint: dict[str, Any], spread: Iterable[str], path: PathLike, storage_options: Any) -> None:
     """Save a checkpoint from every rank. Of the entries named in `spread`, each rank writes its own shards."""
     entries = {name: checkpoint[name] for name in spread}
-    with new_folder(path, storage_options, marker=_REST) as folder:
+    with new_folder(path, storage_options, marker=FSDP_REST) as folder:
         items, paths = {}, {}
         for place, value in (item for name, entry in entries.items() for item in _items(entry, (name,))):
             name = ".".join(map(str, place))
@@ -50,7 +50,7 @@ def write(checkpoint: dict[str, Any], spread: Iterable[str], path: PathLike, sto
         dcp.save(items, checkpoint_id=folder, planner=_SavePlanner({**paths, _VERSIONS: versions}))
         rest = shards.gather_on_rank_zero({name: value for name, value in checkpoint.items() if name not in entries})
         if dist.get_rank() == 0:
-            checkpoints.save(rest, folder / _REST)
+            checkpoints.save(rest, folder / FSDP_REST)
 
 
 def _items(value: Any, place: _Path) -> Iterator[tuple[_Path, Any]]:
@@ -78,18 +78,41 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return plans, dataclasses.replace(index, planner_data=self._places)
 
 
+def archives(folder: PathLike, ranks: int, weights_only: bool | None, is_read: Callable[[str], bool]) -> list[Archive]:
+    """List the stored items. On as many ranks as wrote them, each is owned by its writer. Else the ranks take turns."""
+    try:
+        index = _read_index(Path(folder), weights_only)
+        items = [
+            (place.relative_path, (place.offset, place.length))
+            for item, place in index.storage_data.items()
+            if is_read(item.fqn) or isinstance(index.state_dict_metadata[item.fqn], dcp.BytesStorageMetadata)
+        ]
+        writers = {name: int(name.split("_")[2]) for name, _ in items}  # as in `__7_0.distcp`
+    except Exception as error:  # a damaged pickle raises errors of many kinds
+        raise ValueError(f"{Path(folder, _INDEX)} is missing or damaged") from error
+    is_as_written = len(set(writers.values())) == ranks
+    return [
+        Archive(Path(folder, name), writers[name] if is_as_written else turn, span)
+        for turn, (name, span) in enumerate(items)
+    ]
+
+
+def _read_index(folder: Path, weights_only: bool | None) -> Any:
+    with (folder / _INDEX).open("rb") as file:
+        return (pickle.Unpickler if weights_only is False else _IndexUnpickler)(file).load()
+
+
 class Reader:
     """Opens a folder in this process alone. `checkpoint` has placeholders for the stored tensors until `fill`."""
 
     def __init__(self, folder: PathLike, weights_only: bool | None) -> None:
-        for name in (_REST, _INDEX):
+        for name in (FSDP_REST, _INDEX):
             if not Path(folder, name).is_file():
                 raise FileNotFoundError(f"{folder} has no {name}, so it is no checkpoint of FSDP.")
         self._folder, self._weights_only = Path(folder), weights_only
-        with (self._folder / _INDEX).open("rb") as file:
-            self._index = (pickle.Unpickler if weights_only is False else _IndexUnpickler)(file).load()
+        self._index = _read_index(self._folder, weights_only)
         self._names: dict[Tensor, str] = {}  # of each placeholder
-        rest = torch.serialization.load(self._folder / _REST, "cpu", weights_only=weights_only, mmap=True)
+        rest = torch.serialization.load(self._folder / FSDP_REST, "cpu", weights_only=weights_only, mmap=True)
         self._names |= _placeholders_of_release_0_1(rest, self._index.state_dict_metadata)
         self.checkpoint: dict[str, Any] = (self._outline() if not self._names else {}) | rest
 

@@ -5,6 +5,7 @@ guards are in the class of the model's own weights and gradients, and pass on to
 hold as long as the model lives, and no other tensor pays for them.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -36,7 +37,7 @@ class Shard(DTensor):
     def data(self, values: Tensor) -> None:
         if (self.shape, self.dtype) != (values.shape, values.dtype):
             raise MisconfigurationException(
-                f"FSDP cannot give a sharded {self.dtype} tensor of {list(self.shape)} the data of a {values.dtype}"
+                f"A sharded {self.dtype} tensor of {list(self.shape)} cannot take the data of a {values.dtype}"
                 f" tensor of {list(values.shape)}. Change the model before it is sharded, or use"
                 ' `strategy="hpu_fast_ddp"`.'
             )
@@ -64,6 +65,8 @@ class Shard(DTensor):
             _require_whole(args[0])
         if func is aten.equal.default and args[0].shape != args[1].shape:
             return False  # torch 2.9 would try to shard both alike, as `BaseFinetuning` compares all pairs of weights
+        if func is aten.equal.default and _layout(args[0]) != _layout(args[1]):
+            return torch.equal(*(_whole(x) if isinstance(x, DTensor) else x for x in args))
         if args and type(args[0]) in (Tensor, nn.Parameter) and torch_internals.is_mutable(func):
             args = tuple(map(_local_if_number, args))  # as when clipping scales a gradient that is not sharded
         # PyTorch has a quick way for the exact class `DTensor` only, and its way for subclasses takes thrice as long.
@@ -123,9 +126,15 @@ def explain(error: Exception) -> str | None:
     signs = ("DTensor", "No backend type associated with device type cpu")  # the second is of an offloaded shard
     if not any(sign in str(error) for sign in signs) or isinstance(error, MisconfigurationException):
         return None
+    if re.search("nll_loss(2d)?_backward", str(error)):
+        return (
+            "The loss was computed within `loss_parallel()`, so its backward pass must run within that context too."
+            " Under the Trainer, override the LightningModule's `backward`, and call `super().backward` within it."
+            f" PyTorch said: {error}"
+        )
     return (
-        "Under FSDP, weights and gradients are sharded except while their own block runs, and this code uses a shard"
-        " as if it were whole. Call `full_tensor()` on it on every rank, or use"
+        "FSDP shards weights and gradients except while their own block runs, and tensor parallelism always does. This"
+        " code uses a shard as if it were whole. Call `full_tensor()` on it on every rank, or use"
         f' `strategy="hpu_fast_ddp"`, which keeps the weights whole. PyTorch said: {error}'
     )
 
@@ -135,6 +144,10 @@ def _mean(values: Tensor, *where: Any, **options: Any) -> Any:
     total = (aten.sum.dim_IntList if where else aten.sum.default)(values, *where, **options)
     total.to_local().div_(values.numel() // max(total.numel(), 1))
     return total
+
+
+def _layout(tensor: Tensor) -> Any:
+    return (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
 
 
 def _whole(shard: DTensor) -> Tensor:
@@ -170,6 +183,6 @@ def _require_whole(number: DTensor) -> None:
     """Refuse one shard's share of a number. Completing it would wait for ever where one rank asks, as for printing."""
     if _is_partial(number):
         raise MisconfigurationException(
-            "Under FSDP, this number covers only this rank's shard of the weights. Call `full_tensor()` on it first,"
+            "This number covers only this rank's shard of the weights. Call `full_tensor()` on it first,"
             ' on every rank, or use `strategy="hpu_fast_ddp"`.'
         )

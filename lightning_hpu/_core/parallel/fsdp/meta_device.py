@@ -12,12 +12,14 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_hpu._core import torch_internals
 from lightning_hpu._core.cards import CARD
+from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.fsdp import _internals
 
 _REMEDY = "or build the model without the meta device and without `empty_init=True`"
@@ -39,10 +41,16 @@ class _Initialiser(NamedTuple):
     run: Callable[[], Any]
 
 
+def transformers_in(module: nn.Module) -> list[Any]:
+    """List the Transformers models among a module and its parts."""
+    return list(filter(_is_transformers_model, module.modules()))
+
+
 def tie_weights(module: Any) -> None:
     """Tie the weights that a Transformers model declares as tied. Version 5.0 leaves that out on the meta device."""
-    for model in filter(_is_transformers_model, module.modules()):
-        empty = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if weight.is_meta}
+    for model in transformers_in(module):
+        weights = model.named_parameters(remove_duplicate=False)
+        empty = {name: weight for name, weight in weights if weight.is_meta and not isinstance(weight, DTensor)}
         for target, source in model.get_expanded_tied_weights_keys().items() if empty else ():
             if target in empty and source in empty and empty[target].shape == empty[source].shape:
                 owner, _, key = target.rpartition(".")
@@ -52,7 +60,7 @@ def tie_weights(module: Any) -> None:
 @torch.no_grad()
 def fill(unit: nn.Module, model: nn.Module) -> None:
     """Move the unit's tensors from the meta device to the card, with their initial values, or refuse the model."""
-    empty = {slot.tensor for slot in _slots(unit) if slot.tensor.is_meta and not isinstance(slot.tensor, DTensor)}
+    empty = {slot.tensor for slot in _slots(unit) if slot.tensor.is_meta}
     if not empty:
         return
     random_state = _internals.random_state()
@@ -63,7 +71,10 @@ def fill(unit: nn.Module, model: nn.Module) -> None:
         _internals.set_random_state(random_state)
         values = _initial_values(model, empty, is_blank=False)
         _refuse_unfilled(model, {t for t, blank in suspects.items() if (blank & ~_blank(values[t])).any()})
-    for tensor, real in values.items():
+    for tensor, real in values.items():  # in the model's order, which is the same on all ranks
+        if isinstance(tensor, DTensor):  # the user's code has split it already
+            dist.broadcast(real, 0)
+            real = shards.split_like(real, tensor).clone()
         is_parameter = isinstance(tensor, nn.Parameter)
         torch.utils.swap_tensors(tensor, nn.Parameter(real, tensor.requires_grad) if is_parameter else real)
 

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -16,7 +17,7 @@ from lightning_hpu._core import parameters
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.parallel import folders
 from lightning_hpu._core.parallel.base import Backward, Closure
-from lightning_hpu._core.parallel.fsdp import checkpoint, clipping, guard, meta_device, sharder
+from lightning_hpu._core.parallel.fsdp import _internals, checkpoint, clipping, guard, meta_device, randomness, sharder
 from lightning_hpu._core.parallel.ranks import SharingBuffers
 from lightning_hpu._core.parallel.wrapper import Wrapper
 from lightning_hpu._core.runtime import Runtime
@@ -26,12 +27,23 @@ _ROOT = "_fsdp_root"  # where a sharded model keeps its outermost unit, for the 
 ReadFile = Callable[[PathLike, bool | None], dict[str, Any]]
 
 
+class Sharding(Protocol):
+    """Holds a strategy's arguments, lays out the ranks, and gives a model its outermost unit."""
+
+    mesh: DeviceMesh | None
+    state_dict_type: str
+
+    def connect(self, nodes: int, cards_per_node: int) -> None: ...
+
+    def shard(self, module: nn.Module, precision: str) -> Any: ...
+
+
 class FSDP(SharingBuffers):
     """Shards weights, gradients and optimizer state. Between steps, `parameters()` are the shards."""
 
     name = "FSDP"
 
-    def __init__(self, runtime: Runtime, options: sharder.Sharder) -> None:
+    def __init__(self, runtime: Runtime, options: Sharding) -> None:
         super().__init__(runtime)
         self.sharder = options
 
@@ -48,6 +60,8 @@ class FSDP(SharingBuffers):
     @override
     def connect(self, nodes: int, cards_per_node: int) -> None:
         self.sharder.connect(nodes, cards_per_node)
+        super().connect(nodes, cards_per_node)
+        _internals.track_random_operators_with(randomness.ShardSeeds())
 
     @override
     def move_to_card(self, module: nn.Module) -> None:
@@ -57,21 +71,32 @@ class FSDP(SharingBuffers):
 
     @override
     def _wrap(self, module: nn.Module) -> Wrapper:
-        if _ROOT not in vars(module):
+        return ShardedModel(self._root_of(module))
+
+    @staticmethod
+    def has_sharded(module: nn.Module) -> bool:
+        return _ROOT in vars(module)
+
+    def _root_of(self, module: nn.Module) -> Any:
+        """Return the model's outermost unit, and shard the model first if it has none."""
+        if not self.has_sharded(module):
             meta_device.tie_weights(module)
             with parameters.replacing(module):
                 vars(module)[_ROOT] = self.sharder.shard(module, self.runtime.precision)
         parameters.refuse_steps_on_replaced()
         sharder.move_metrics(module)
-        return ShardedModel(vars(module)[_ROOT])
+        return vars(module)[_ROOT]
 
-    @override
-    def _backward(self, loss: Tensor, run: Backward, averages_at_once: bool) -> None:
+    def _check_loss(self, loss: Tensor) -> None:
         if isinstance(loss, DTensor):
             raise MisconfigurationException(
                 "Under FSDP, weights are sharded except while their own block runs, so a loss cannot be computed from"
                 ' them outside it. Use the optimizer\'s `weight_decay`, or `strategy="hpu_fast_ddp"`.'
             )
+
+    @override
+    def _backward(self, loss: Tensor, run: Backward, averages_at_once: bool) -> None:
+        self._check_loss(loss)
         with ExitStack() as stack:
             for wrapper in self.wrappers:
                 loss = stack.enter_context(wrapper.root.last_backward(loss))
@@ -138,8 +163,8 @@ class FSDP(SharingBuffers):
 class ShardedModel(Wrapper):
     """Calls the model within its outermost unit."""
 
-    def __init__(self, root: Any) -> None:
-        super().__init__(root.module)
+    def __init__(self, root: Any, buffer_group: Any = None) -> None:
+        super().__init__(root.module, buffer_group=buffer_group)
         self.root: Any
         vars(self)["root"] = root  # not as a second child, so that parameters keep the names that DDP gives them
 
@@ -154,6 +179,10 @@ class ShardedModel(Wrapper):
         super().set_sync(syncs)
         self.root.set_requires_gradient_sync(syncs)
 
+    def before_call(self, *inputs: Any) -> None:
+        """Look at the inputs of a call or a step that is about to run."""
+
     @override
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        self.before_call(args, kwargs)
         return self.root.run(lambda: self.module(*args, **kwargs), trains=torch.is_grad_enabled())

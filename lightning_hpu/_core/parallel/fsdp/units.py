@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor
@@ -18,6 +19,7 @@ from lightning_hpu._core.cards import CARD
 from lightning_hpu._core.modules import is_callable
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.fsdp import _internals, edits, meta_device
+from lightning_hpu._core.parallel.fsdp.guard import Shard
 from lightning_hpu._core.parallel.fsdp.root import Root
 
 Policy = set[type[nn.Module]] | list[type[nn.Module]] | ModuleWrapPolicy | Callable[..., bool]
@@ -43,21 +45,40 @@ def shard(module: nn.Module, policy: Policy | None, **options: Any) -> Any:
     owners = [part for part in module.modules() if not whole.issuperset(_own(part))]
     meta_device.fill(module, module)
     _shard_unit(root, whole, options | {"reshard_after_forward": False})
+    for parameter in whole:
+        _average_whole_parameter(parameter)
+    return _start(root, owners)
 
+
+def adopt(module: nn.Module, mesh: DeviceMesh) -> Any:
+    """Put an outermost unit without weights around a model that the user's code has split, and guard its shards."""
+    own_units = [part for part in module.modules() if isinstance(part, FSDPModule)]
+    managed = {each.sharded_param for group in _internals.groups(module) for each in group.fsdp_params}
+    others = set(module.parameters()) - managed
+    for parameter in others:
+        Shard.adopt(parameter)
+    if own_units and set(own_units[0].modules()).issuperset(own_units):
+        own_units[0].set_reshard_after_forward(False, recurse=False)  # as it would if it were the outermost
+    root: Any = Root(module)
+    fully_shard(root, mesh=mesh, ignored_params=others)
+    return _start(root, [])
+
+
+def _start(root: Any, owners: list[nn.Module]) -> Any:
+    """Fit the units to HCCL and to ordinary training code. `owners` are the layers that the outermost unit gathers."""
     root.units += [part for part in root.modules() if isinstance(part, FSDPModule)]
     for unit in root.units:
         unit.set_force_sum_reduction_for_comms(True)  # HCCL has no average
         unit.__deepcopy__ = _refuse_copy
     _recover_before_use(root)
     _internals.wait_for_prefetch_on_own_stream(root)
+    _internals.follow_changed_views(root.units)
     _internals.before_backward_of_each_unit(root, root.note_backward)
-    for parameter in whole:
-        _average_whole_parameter(parameter)
     _gather_root_for(owners, root)
     with torch.no_grad():
         root(lambda: None)  # FSDP takes the first unit that runs for the outermost
     root.reshard()
-    shards.accept_whole_weights(module)
+    shards.accept_whole_weights(root.module)
     return root
 
 
@@ -102,7 +123,7 @@ def _refuse_copy(_: Any) -> NoReturn:
 
 
 def _shard_unit(unit: nn.Module, whole: set[nn.Parameter], options: dict[str, Any]) -> None:
-    _put_on_card(unit)
+    put_on_card(unit)
     originals = {parameter for part in unit.modules() for parameter in _own(part)} - whole
     hooks = {name: torch_internals.tensor_hooks(p) for name, p in unit.named_parameters() if p in originals}
     fully_shard(unit, ignored_params=whole, **options)
@@ -135,22 +156,22 @@ def matching(module: nn.Module, policy: Policy | type[nn.Module]) -> list[nn.Mod
 def _units(module: nn.Module, policy: Policy | None) -> list[nn.Module]:
     """Choose the units within the outermost. A part that shares a weight stays in the unit around both users."""
     uses = _uses(module)
-    candidates = dict.fromkeys(_repeated_blocks(module)) if policy is None else matching(module, policy)
+    candidates = dict.fromkeys(repeated_blocks(module)) if policy is None else matching(module, policy)
     return [
         part for part in candidates if part is not module and all(uses[p] == count for p, count in _uses(part).items())
     ]
 
 
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
     """List the outermost modules that a list holds several of."""
     kinds = Counter(type(child) for child in module.children())
     for child in module.children():
         # A Sequential calls its layers; those in a ModuleList may be there only for their weights.
         is_block = isinstance(module, nn.Sequential) or (isinstance(module, nn.ModuleList) and any(child.children()))
-        if is_block and kinds[type(child)] > 1 and is_callable(child) and _uses(child):
+        if is_block and kinds[type(child)] > 1 and is_callable(child) and list(child.parameters()):
             yield child
         else:
-            yield from _repeated_blocks(child)
+            yield from repeated_blocks(child)
 
 
 def _uses(module: nn.Module) -> Counter[Tensor]:
@@ -162,9 +183,10 @@ def _own(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters(recurse=False) if not isinstance(parameter, DTensor)]
 
 
-def _put_on_card(unit: nn.Module) -> None:
-    for part in unit.modules():
-        for tensor in chain(_own(part), part.buffers(recurse=False)):
+def put_on_card(unit: nn.Module) -> None:
+    """Move the tensors that are not sharded to the card, with the values of rank 0."""
+    for tensor in chain(unit.parameters(), unit.buffers()):
+        if not isinstance(tensor, DTensor):
             tensor.data = tensor.data.to(CARD).contiguous()
             dist.broadcast(tensor.data, 0)
 

@@ -10,6 +10,8 @@ from typing import Any
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.fabric.utilities.rank_zero import rank_zero_warn
 
+from lightning_hpu._core.parallel.zero import adam
+
 _PRECISIONS = {"bf16": ("bf16-mixed", "bf16-true", "fp8"), "fp16": ("16-mixed",)}
 _WITHOUT_DEFAULTS = ("optimizer", "scheduler")
 # Those for which DeepSpeed's config module has no constant.
@@ -129,6 +131,8 @@ def reconcile(config: dict[str, Any], trainer: Any, loss_scaling: dict[str, Any]
     if stage_of(config) == 1:
         # With overlap it would average only the gradients that a step's last batch has added to.
         config["zero_optimization"]["overlap_comm"] = False
+    if not offload_device(config, "optimizer"):
+        adam.prefer_pytorchs(config.get("optimizer", {}))
     # Take the optimizer that the module returns, also when it steps on the host.
     config.setdefault("zero_allow_untested_optimizer", True)
     config.setdefault("zero_force_ds_cpu_optimizer", False)

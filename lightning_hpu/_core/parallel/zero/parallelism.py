@@ -16,7 +16,7 @@ from typing_extensions import override
 from lightning_hpu._core.checkpoints import PathLike
 from lightning_hpu._core.parallel import folders, shards
 from lightning_hpu._core.parallel.ranks import SharingBuffers
-from lightning_hpu._core.parallel.zero import mixed, setup, weights
+from lightning_hpu._core.parallel.zero import adam, mixed, setup, weights
 from lightning_hpu._core.parallel.zero.config import offload_device, stage_of
 from lightning_hpu._core.parallel.zero.gradients import WholeGradients
 from lightning_hpu._core.parallel.zero.guard import PartitionGuard
@@ -88,6 +88,8 @@ class ZeRO(SharingBuffers):
         """Take over an engine with an optimizer. Unless `caller_clips`, the config's limit holds in every step."""
         self._engine, self._training = engine, Training(engine, 0 if caller_clips else engine.gradient_clipping())
         self.runtime.keep_until_undone(self._training.attached())
+        if "optimizer" in self.config:
+            adam.accept_fused_state(engine.basic_optimizer)
         self._guard_partitions(engine.module)
 
     def start_evaluation(self, module: nn.Module) -> nn.Module:

@@ -19,7 +19,7 @@ from torch import Tensor
 from lightning_hpu._core.parallel.zero import _internals
 from lightning_hpu._core.patching import replaced
 
-_RUNS = "runs"  # maps the start of each run to its scalars, or to None before its first step
+RUNS = "runs"  # maps the start of each run to its scalars, or to None before its first step
 
 
 class Skipping:
@@ -54,7 +54,7 @@ class Skipping:
     ) -> Any:
         groups, state = optimizer.param_groups, optimizer.state
         masters = [master for group in groups for master in group["params"] if id(master) in marks]
-        cut = {id(master) for master in masters if id(master) in unmet or _RUNS in state.get(master, ())}
+        cut = {id(master) for master in masters if id(master) in unmet or RUNS in state.get(master, ())}
         if not cut:
             return stock(**options)
         unmet -= cut
@@ -103,7 +103,7 @@ class _Run:
         self._views = {key: value[self._range] for key, value in state.items() if _is_elementwise(value, master)}
 
     def state(self) -> dict[str, Any]:
-        scalars = self._state[_RUNS][self._range.start]
+        scalars = self._state[RUNS][self._range.start]
         return {} if scalars is None else self._views | scalars
 
     @torch.no_grad()
@@ -115,7 +115,7 @@ class _Run:
                 self._state[key] = stepped[key].new_zeros(self._master.shape)
             if stepped[key] is not self._views.get(key):
                 self._state[key][self._range].copy_(stepped[key])
-        self._state[_RUNS][self._range.start] = scalars
+        self._state[RUNS][self._range.start] = scalars
         self._state.update(scalars)  # unused from now on, but `load_state_dict` looks for a step count there
 
 
@@ -123,10 +123,10 @@ def _cut(master: Tensor, state: dict[str, Any], marks: dict[int, bool]) -> list[
     """Cut a partition at the marks too, and return the runs to step."""
     if marks == {0: False}:
         return []
-    if _RUNS not in state:
+    if RUNS not in state:
         scalars = {key: value for key, value in state.items() if not _is_elementwise(value, master)}
-        state[_RUNS] = {0: copy.deepcopy(scalars) if state else None}
-    scalars_at, runs, is_used = state[_RUNS], [], False
+        state[RUNS] = {0: copy.deepcopy(scalars) if state else None}
+    scalars_at, runs, is_used = state[RUNS], [], False
     starts = sorted(scalars_at.keys() | marks.keys())
     for before, start in pairwise(starts):
         if start not in scalars_at:

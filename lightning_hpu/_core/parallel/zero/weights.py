@@ -17,8 +17,10 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from torch import Tensor
 
 from lightning_hpu._core import checkpoints
+from lightning_hpu._core.archives import Archive
 from lightning_hpu._core.parallel import shards
 from lightning_hpu._core.parallel.zero import _internals, pickles
+from lightning_hpu._core.parallel.zero.config import stage_of
 from lightning_hpu._core.patching import replaced
 from lightning_hpu._core.torch_internals import tree_leaves
 
@@ -92,8 +94,9 @@ def resume(engine: Any, folder: Path, *, weights_only: bool | None = None) -> di
         # Copies, since an offloaded optimizer would keep using a mapped file that a later save removes.
         return checkpoints.map_tensors(pickles.load(Path(path), weights_only), Tensor.clone)
 
+    tag = None if engine.load_universal_checkpoint() else TAG  # the file that would name it has no checksum
     with replaced(engine.checkpoint_engine, "load", read_file):
-        _, own = engine.load_checkpoint(folder, load_lr_scheduler_states=False, custom_load_fn=lambda **_: None)
+        _, own = engine.load_checkpoint(folder, tag, load_lr_scheduler_states=False, custom_load_fn=lambda **_: None)
     first["state_dict"].update(with_partitioned(first["state_dict"], engine.module))
     return first | own
 
@@ -141,10 +144,25 @@ def _read_file_of(rank: int, kind: str, folder: Path, weights_only: bool | None)
 
 
 def _read_first_file(folder: Path, weights_only: bool | None) -> dict[str, Any]:
-    name = "zero_pp_rank_0_mp_rank_00_model_states.pt" if _is_of_stage_3(folder) else "mp_rank_00_model_states.pt"
-    checkpoint = pickles.load(_find(folder, name), weights_only)
+    checkpoint = pickles.load(_find(folder, first_file(folder).name), weights_only)
     checkpoint["state_dict"] = checkpoint.pop("module")
     return checkpoint
+
+
+def first_file(folder: Path) -> Path:
+    """Name the file that holds Lightning's entries."""
+    return folder / TAG / f"{'zero_pp_rank_0_' * _is_of_stage_3(folder)}mp_rank_00_model_states.pt"
+
+
+def archives(folder: Path, first: dict[str, Any], *, optimizers: bool) -> list[Archive]:
+    """List the files that a folder must have, given the entries of its first. Stage 3 has weights in all of them."""
+    is_of_stage_3 = _is_of_stage_3(folder)
+    prefix = "bf16_" * any((folder / TAG).glob("bf16_*"))
+    names = ["zero_pp_rank_{}_mp_rank_00_model_states.pt"] * is_of_stage_3
+    if is_of_stage_3 or (optimizers and (prefix or stage_of(first["ds_config"]))):
+        names.append(prefix + "zero_pp_rank_{}_mp_rank_00_optim_states.pt")
+    own = [Archive(folder / TAG / name.format(rank), rank) for rank in range(first["dp_world_size"]) for name in names]
+    return own if is_of_stage_3 else [Archive(first_file(folder)), *own]
 
 
 def _find(folder: Path, pattern: str) -> Path:
