@@ -1,4 +1,4 @@
-"""What users install runs the README's example, outside the checkout."""
+"""What users install runs the README's example and the first half of the tutorial, outside the checkout."""
 
 import re
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.processes import ROOT, finish, python, start
+from tests.test_tutorial import assert_first_half
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +58,5 @@ def test_an_installed_copy_runs_the_readme(package):
     command = [sys.executable, site / "bin" / "lightning-hpu", "run", "--emulate", "2", "train.py"]
     assert f"trained on 2 hpu:0 with {site}" in finish(start(*command, env={"PYTHONPATH": str(site)}))
     assert len(list(site.rglob("presets.yaml"))) == 4
+    if package is wheel:
+        assert_first_half(command[:2], {"PYTHONPATH": str(site)})

@@ -40,6 +40,19 @@ CONFIGS = {
     "flan-t5-xxl": T.T5Config(**_FLAN_XXL),
     "vit-base-patch16-224-in21k": T.ViTConfig(num_labels=10),
     "swin-base-patch4-window7-224-in22k": T.SwinConfig(embed_dim=128, depths=[2, 2, 18, 2], num_heads=[4, 8, 16, 32]),
+    # Those of `held_out.csv`. Their runs are shorter than any sliding window.
+    "gpt-j-6b": T.GPTJConfig(),
+    "gpt-neox-20b": T.GPTNeoXConfig(),
+    "Mistral-7B-v0.1": T.MistralConfig(sliding_window=None),
+    "Mixtral-8x7B-v0.1": T.MixtralConfig(),
+    "phi-2": T.PhiConfig(**_sizes(32, 2560, 32, 10240)),
+    "gemma-7b": T.GemmaConfig(),
+    "gemma-2-9b": T.Gemma2Config(
+        **_sizes(42, 3584, 16, 14336), num_key_value_heads=8, layer_types=["full_attention"] * 42
+    ),
+    "starcoder2-3b": T.Starcoder2Config(),
+    "Qwen3-8B": T.Qwen3Config(**_sizes(36, 4096, 32, 12288), num_key_value_heads=8),
+    "persimmon-8b-base": T.PersimmonConfig(),
 }
 CONFIGS["SmolLM2-135M"].tie_word_embeddings = True
 

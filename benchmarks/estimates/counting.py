@@ -11,7 +11,7 @@ from lightning_hpu.diagnostics.estimate import Estimate
 
 def estimate(module: str, *arguments: object, **variables: str) -> Estimate:
     command = argparse.Namespace(script=module, is_module=True, arguments=list(map(str, arguments)))
-    with scripts.undone(command, lambda _: None) as runner:
+    with scripts.runners(command) as new_runner, new_runner() as runner:
         (result,) = in_forks(Estimating(runner).run, for_ranks({**os.environ, **variables}, 1))
     if isinstance(result, str):
         raise RuntimeError(result)

@@ -16,10 +16,13 @@ from lightning_hpu.diagnostics.work import Work, of_collective
 
 from .architectures import CONFIGS
 from .counting import estimate
-from .published import Row, rows
+from .published import Row, read, rows
 
 _COUNTS = Path(__file__).with_name("counts.json")
-_START, _MOST = timing.Fit(0.6, 0.75, 0.5, 3e-5, 3e-5), timing.Fit(1, 1, 1, 1e-3, 1e-3)
+_START = timing.Fit(0.6, 0.75, 0.5, 3e-5, 3e-5)
+# No row of Gaudi 3 settles its share of the peak, which would drift to 100%. So it is held to what Gaudi 2 reaches.
+_MOST = timing.Fit(0.85, 1, 1, 1e-3, 1e-3)
+_HOST_STARTS = (1e-5, 3e-5, 6e-5)  # a row is bound by the host or by the card, so the loss has several minima
 Case = tuple[Row, Work]
 
 
@@ -53,7 +56,8 @@ def _work() -> dict[Row, Work]:
 
 
 def cases() -> list[Case]:
-    return list(_work().items())
+    """Return the rows that the fit may see."""
+    return [(row, _work()[row]) for row in read("published.csv")]
 
 
 def _seconds(case: Case, fit: timing.Fit) -> float:
@@ -74,9 +78,17 @@ def fitted(known: Sequence[Case], card: str) -> timing.Fit:
         return np.concatenate([np.log(ratios), 0.1 * (logs - np.log(_START))])  # holds what no row decides
 
     bounds = np.log(_MOST) - 7, np.log(_MOST)
-    return timing.Fit(*np.exp(least_squares(errors, np.log(_START), bounds=bounds, loss="cauchy", f_scale=0.15).x))
+    starts = (np.log(_START._replace(host_seconds=seconds)) for seconds in _HOST_STARTS)
+    minima = [least_squares(errors, start, bounds=bounds, loss="cauchy", f_scale=0.15) for start in starts]
+    return timing.Fit(*np.exp(min(minima, key=lambda found: found.cost).x))
 
 
+def held_out() -> list[tuple[Row, float]]:
+    """Return each held-out row's time, by the constants that `estimate` uses."""
+    return [(row, _seconds((row, _work()[row]), timing.FITS[row.card])) for row in read("held_out.csv")]
+
+
+@cache
 def left_out() -> list[tuple[Row, float]]:
     """Each row's time, by a fit to the other models alone."""
     known = cases()
@@ -99,12 +111,15 @@ def error_table() -> str:
     for row, seconds in left_out():
         kind = "images" if "image" in row.task else f"text, {'training' if 'train' in row.task else 'generation'}"
         groups.setdefault(f"{CARDS[row.card].name}, {kind}", []).append((row, seconds))
-    groups = {**dict(sorted(groups.items())), "All": [pair for pairs in groups.values() for pair in pairs]}
-    lines = ["| Rows | Count | Within 25% | Within the range | Median error |", "|---|---|---|---|---|"]
+    groups = {**dict(sorted(groups.items())), "All of these": [pair for pairs in groups.values() for pair in pairs]}
+    for row, seconds in held_out():
+        groups.setdefault(f"Held out: {CARDS[row.card].name}", []).append((row, seconds))
+    lines = ["| Rows | Count | Within 25% | Within the range | Estimated over published rate |", "|---" * 5 + "|"]
     for name, pairs in groups.items():
-        errors = np.array([abs(seconds / row.seconds - 1) for row, seconds in pairs])
-        counts = len(pairs), sum(errors <= 0.25), sum(is_in_range(*pair) for pair in pairs)
-        lines.append(f"| {name} | {' | '.join(map(str, counts))} | {np.median(errors):.0%} |")
+        rates = np.array([row.seconds / seconds for row, seconds in pairs])
+        counts = len(pairs), sum(abs(1 / rates - 1) <= 0.25), sum(is_in_range(*pair) for pair in pairs)
+        spread = f"{rates.min():.2f} to {rates.max():.2f}, median {np.median(rates):.2f}"
+        lines.append(f"| {name} | {' | '.join(map(str, counts))} | {spread} |")
     return "\n".join(lines)
 
 

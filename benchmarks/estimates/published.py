@@ -2,6 +2,7 @@
 
 `published.csv` holds figures from huggingface/optimum-habana (Apache-2.0: its test baselines at 1d8504c and f0438ae,
 and logs in its pull requests) and from Hugging Face's blog posts habana-gaudi-2-benchmark and habana-gaudi-2-bloom.
+`held_out.csv` holds further baselines at 1d8504c, of families of models that the fit never sees. They only test it.
 Run as a script under `estimate`, this file repeats the row whose number it is given.
 """
 
@@ -60,7 +61,11 @@ class Row(NamedTuple):
 
 
 def rows() -> list[Row]:
-    with Path(__file__).with_suffix(".csv").open(encoding="utf-8") as file:
+    return [*read("published.csv"), *read("held_out.csv")]
+
+
+def read(table: str) -> list[Row]:
+    with Path(__file__).with_name(table).open(encoding="utf-8") as file:
         records = list(csv.DictReader(file))
     return [Row(**{name: kind(record[name]) for name, kind in Row.__annotations__.items()}) for record in records]
 

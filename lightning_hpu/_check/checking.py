@@ -12,7 +12,7 @@ import torch
 from lightning_hpu._check.device_repair import DeviceRepair
 from lightning_hpu._check.ranks import RankComparison
 from lightning_hpu._check.script_runner import ScriptRunner, Stop, load_cards
-from lightning_hpu._check.short_runs import ShortRuns
+from lightning_hpu._check.short_runs import ShortRuns, validate_and_stop
 from lightning_hpu._core import bridge, default_compile
 from lightning_hpu._core.batches import named_tensors
 from lightning_hpu._core.patching import replace
@@ -77,8 +77,8 @@ class Checking:
         self._add_finding("unsupported", f"`torch.compile` has no backend {backend!r} {where}.", cure)
         return (lambda function: function) if model is None else model
 
-    def _add_finding(self, kind: str, message: str, cure: str = "") -> None:
-        self._report.add(Finding.at(self._runner.here(), kind, message, cure))
+    def _add_finding(self, kind: str, message: str, cure: str = "", *, is_fatal: bool = True) -> None:
+        self._report.add(Finding.at(self._runner.here(), kind, message, cure, is_fatal=is_fatal))
 
     # As an `Observer`
 
@@ -129,9 +129,7 @@ class _Stopping:
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         if self._watch.steps("training") >= self._limit(trainer, "training"):
-            trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
-            trainer.check_val_every_n_epoch = trainer.check_val_every_n_epoch and 1  # so that validation is seen
-            trainer.should_stop = True
+            validate_and_stop(trainer)
 
     def _note_error(self, finding: Finding) -> None:
         """The script may catch it."""

@@ -1,7 +1,6 @@
 """Reports a device fault that would end the script, and repairs it for this run, so that one check finds them all."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +12,11 @@ from lightning_hpu._core.torch_internals import tree_leaves, tree_map, tree_map_
 from lightning_hpu.diagnostics.errors import is_device_mix
 from lightning_hpu.pytorch._lightning import DeviceDtypeModuleMixin
 
-AddFinding = Callable[[str, str], None]  # takes the kind of finding, and the message
-
 _NO_CUDA = "and a Gaudi host has no CUDA."
+
+
+class AddFinding(Protocol):
+    def __call__(self, kind: str, message: str, *, is_fatal: bool = True) -> None: ...
 
 
 class DeviceRepair(TorchFunctionMode):
@@ -38,7 +39,8 @@ class DeviceRepair(TorchFunctionMode):
 
     def _autocast(self, stock: Any, context: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
         if device_type == "cuda" and kwargs.get("enabled", args[1] if args[1:] else True):
-            self._add_finding("cuda", 'Autocast for "cuda" does nothing on a card. Use `Trainer(precision=...)`.')
+            message = 'Autocast for "cuda" does nothing on a card. Use `Trainer(precision=...)`.'
+            self._add_finding("cuda", message, is_fatal=False)
         stock(context, device_type, *args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

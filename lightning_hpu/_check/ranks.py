@@ -67,7 +67,7 @@ class RankComparison:
             raise Stop
 
     def _compare(self, action: str) -> None:
-        both = self._exchange.gather([action, self._runner.locator.depth(), self._runner.here()])
+        both = self._exchange.gather([action, len(self._runner.locator.frames()), self._runner.here()])
         actions = [action for action, _, _ in both]
         self.has_parted = actions[0] != actions[1]
         if self.has_parted and _FAILED not in actions:

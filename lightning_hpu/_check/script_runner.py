@@ -3,28 +3,19 @@
 import builtins
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import Any
 
 from lightning_hpu import emulator
-from lightning_hpu._check.file_undo import FileUndo
+from lightning_hpu._check.overlay import Overlay
 from lightning_hpu._check.program import Program
 from lightning_hpu._core import bridge, cards
 from lightning_hpu._core.patching import replace
 from lightning_hpu.diagnostics.source_lines import Locator, Place
 
 _LOAD_THE_BRIDGE = {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_hpu", "habana_frameworks"}
-_CACHE_VARIABLES = (
-    "XDG_CACHE_HOME",
-    "HF_HOME",
-    "HF_HUB_CACHE",
-    "HF_DATASETS_CACHE",
-    "TORCH_HOME",
-    "TORCH_EXTENSIONS_DIR",
-)
 
 
 class Stop(BaseException):
@@ -34,8 +25,8 @@ class Stop(BaseException):
 class ScriptRunner:
     """Runs one program once. That changes this process for good."""
 
-    def __init__(self, program: Program, arguments: Sequence[str], scratch: Path) -> None:
-        self.scratch, self.files = scratch, FileUndo(scratch / "originals")
+    def __init__(self, program: Program, arguments: Sequence[str], files: Overlay, scratch: Path) -> None:
+        self.files, self.scratch = files, scratch
         self.locator = Locator()
         self.start = Place(program.target, 1)
         self._program, self._arguments = program, arguments
@@ -65,11 +56,9 @@ class ScriptRunner:
         return self.locator.here() or self.start
 
     def _keep_files_apart(self) -> None:
+        self.files.enter()
         (self.scratch / "logs").mkdir(exist_ok=True)
-        os.environ.update(TMPDIR=str(self.scratch), LIGHTNING_HPU_RUNS=str(self.scratch / "runs"))
-        tempfile.tempdir = None
-        caches = [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
-        self.files.start(apart_from=[self.scratch, Path.home() / ".cache", *caches])
+        os.environ["LIGHTNING_HPU_RUNS"] = str(self.scratch / "runs")  # or a recipe would resume the user's run
 
     def _import(self, stock: Callable[..., Any], name: str, *args: Any, **kwargs: Any) -> Any:
         """The bridge loads when the script imports torch, as on a Gaudi host: so what it sets first is in time."""

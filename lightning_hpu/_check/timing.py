@@ -109,6 +109,7 @@ class Timing:
         return self._result
 
     def _prepare_process(self) -> None:
+        self._error_file = self.error.open("a")  # a file that is opened once the script runs is private to it
         os.dup2(os.open(self.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         sys.stderr = os.fdopen(2, "w", buffering=1, errors="backslashreplace", closefd=False)
         os.environ[bridge.MODE] = self._mode = str(int(self._trial.mode == "lazy"))
@@ -121,8 +122,7 @@ class Timing:
 
     def _fail(self, error: BaseException) -> NoReturn:
         traceback.print_exception(error)
-        with self.error.open("a") as file:
-            print(f"{type(error).__name__}: {error}".partition("\n")[0], file=file)
+        print(f"{type(error).__name__}: {error}".partition("\n")[0], file=self._error_file, flush=True)
         sys.stderr.flush()
         os._exit(1)
 

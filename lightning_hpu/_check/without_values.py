@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from lightning_hpu import emulator
 from lightning_hpu._check import _internals
+from lightning_hpu._check.guards import Guards, is_past_condition
 from lightning_hpu._check.script_runner import Stop
 from lightning_hpu._core import bridge, stalls, torch_internals
 from lightning_hpu._core.distributed.store import Exchange
@@ -72,9 +73,9 @@ def _from_config(kind: Any, name: Any, *_: Any, config: Any = None, **options: A
 class WithoutValues(torch_internals.DispatchMode):
     """Skips the host's operators on large tensors, and stops a script that steers by a value that is not known."""
 
-    def __init__(self, locator: Locator) -> None:
+    def __init__(self, locator: Locator, guards: Guards) -> None:
         super().__init__()
-        self._locator = locator
+        self._locator, self._guards = locator, guards
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -96,17 +97,23 @@ class WithoutValues(torch_internals.DispatchMode):
         from lightning_hpu.emulator import shapes
 
         stall = stalls.classify(func, args, kwargs, None)
-        if stall is None or (origin := self._locator.caller()) is None:
+        if stall is None or self._guards.is_answering:
             return
         deciding = tensors[1:] if "index" in func.name() else tensors
         if not any(shapes.is_unknown(tensor) for tensor in deciding if tensor.device.type == "hpu"):
             return
+        if (origin := self._locator.caller()) is None:
+            if stall == "dynamic_shape" and (place := self._locator.line()):
+                self._guards.undecided[place] = None
+            return
         line = linecache.getline(*origin.place).strip()
-        if stall == "dynamic_shape" or (not origin.through and _CONDITION.search(line.partition("#")[0])):
+        has_condition = not origin.through and _CONDITION.search(line.partition("#")[0])
+        if stall == "dynamic_shape" or (has_condition and not is_past_condition(self._locator.frames()[0])):
             what = "has a shape that depends on" if stall == "dynamic_shape" else "branches on"
             raise NeedsValues(
                 f"{origin.place.file}:{origin.place.line}: `{line}` {what} values, and an estimate has only shapes."
-                " Mask with `torch.where` in its place, which is also faster on a card."
+                " Mask with `torch.where` in its place, which is also faster on a card. If the line serves only to"
+                " print or save, leave it out for the estimate."
             )
 
 

@@ -18,17 +18,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     if arguments.steps < 1:
         raise ValueError(f"--steps must be at least 1, but is {arguments.steps}.")
-    environment, notes = settings.environment(arguments, os.environ), list[str]()
-    for ranks in (1, 2):  # only the script can tell how many it needs
-        with scripts.undone(arguments, notes.append) as runner:
-            report, *others = in_forks(Checking(runner, arguments.steps).run, for_ranks(environment, ranks))
-        if report is not None:
-            break
+    environment = settings.environment(arguments, os.environ)
+    with scripts.runners(arguments) as new_runner:
+        for ranks in (1, 2):  # only the script can tell how many it needs
+            with new_runner() as runner:
+                report, *others = in_forks(Checking(runner, arguments.steps).run, for_ranks(environment, ranks))
+            if report is not None:
+                break
     assert report is not None
     known = {(finding.kind, finding.file, finding.line) for finding in report.findings}
     for finding in (finding for other in others if other for finding in other.findings):
         if (finding.kind, finding.file, finding.line) not in known:
             report.add(finding)
-    report.notes += notes[-1:]
     print(report.to_json() if arguments.json else report)
     return 2 if not report.steps else int(bool(report.findings))

@@ -15,11 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    notes: list[str] = []
-    with scripts.undone(arguments, notes.append) as runner:
+    with scripts.runners(arguments) as new_runner, new_runner() as runner:
         (estimate,) = in_forks(Estimating(runner).run, for_ranks(settings.environment(arguments, os.environ), 1))
     if isinstance(estimate, str):
         raise ValueError(f"there is no estimate. {estimate}")
-    estimate.notes += notes
+    estimate.program = [*["-m"] * arguments.is_module, arguments.script, *arguments.arguments]
     print(estimate.to_json() if arguments.json else estimate)
     return 0

@@ -8,6 +8,8 @@ from lightning_hpu._check.program import Program
 from lightning_hpu._command.run import PROGRAM
 from lightning_hpu._core import bridge
 
+_NO_CARD = "lightning_hpu: this machine has no Gaudi software, so the script finds no card. `--emulate 1` gives it one."
+
 
 def run_program() -> None:
     program = Program(*json.loads(os.environ[PROGRAM]))
@@ -16,6 +18,8 @@ def run_program() -> None:
     if __name__ == "__mp_main__":  # multiprocessing copies these globals into the worker's `__main__`
         program.run_in_worker(globals())
     else:
+        if not bridge.is_installed():
+            print(_NO_CARD, file=sys.stderr)
         del sys.path[0]  # the working folder, which `python -m` has put there for this module
         program.run(restart_by=__spec__)
 

@@ -1,19 +1,18 @@
-"""The arguments of the commands that run a script, and a run after which the user's files are as they were."""
+"""The arguments of the commands that run a script, and runs that cannot change the user's files."""
 
 import argparse
-import shutil
 import signal
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
 
+from lightning_hpu._check.overlay import overlay
 from lightning_hpu._check.program import Program
 from lightning_hpu._check.script_runner import ScriptRunner
 from lightning_hpu._core import settings
 
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STILL_REAL = "The script's file writes are discarded. Its network and database writes and model downloads are real."
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, with_json: bool = True) -> None:
@@ -30,31 +29,20 @@ def program(arguments: argparse.Namespace) -> Program:
 
 
 @contextmanager
-def undone(arguments: argparse.Namespace, note: Callable[[str], None]) -> Iterator[ScriptRunner]:
-    """However the run ends, the user's files are put back. `note` is told if any had changed."""
+def runners(arguments: argparse.Namespace) -> Iterator[Callable[[], AbstractContextManager[ScriptRunner]]]:
+    """Give a maker of runners. Each runs the script once, on a private copy of the user's files."""
     found = program(arguments)
-    scratch = Path(tempfile.mkdtemp(prefix="check-"))
-    runner = ScriptRunner(found, arguments.arguments, scratch)
+
+    @contextmanager
+    def new_runner() -> Iterator[ScriptRunner]:
+        with files.run() as scratch:
+            yield ScriptRunner(found, arguments.arguments, files, scratch)
+
     handlers = {name: signal.signal(name, lambda number, _: sys.exit(128 + number)) for name in _ENDINGS}
     try:
-        yield runner
+        with overlay() as files:
+            print(_STILL_REAL, file=sys.stderr, flush=True)
+            yield new_runner
     finally:
-        restored = _undo(runner, scratch)
         for name, handler in handlers.items():
             signal.signal(name, handler)
-    if restored:
-        more = f" and {len(restored) - 1} more" if restored[1:] else ""
-        note(f"The script changed {restored[0]}{more}. Everything was put back.")
-
-
-def _undo(runner: ScriptRunner, scratch: Path) -> list[Path]:
-    for name in _ENDINGS:
-        signal.signal(name, signal.SIG_IGN)
-    try:
-        restored = runner.files.undo()
-    except OSError as error:
-        raise OSError(
-            f"Could not put back the files that the script changed. Copies are in {scratch}: {error}"
-        ) from None
-    shutil.rmtree(scratch, ignore_errors=True)
-    return restored

@@ -34,18 +34,18 @@ def main(arguments: argparse.Namespace) -> int:
     for option, least in (("steps", LEAST_TIMED), ("warmup", LEAST_WARMUP), ("budget", 1)):
         if not least <= (value := getattr(arguments, option)) < math.inf:
             raise ValueError(f"--{option} must be at least {least}, but is {value:g}.")
-    scripts.program(arguments)  # a wrong name is no failure of a candidate
-    notes: list[str] = []
-    trials = Trials(partial(scripts.undone, arguments, notes.append), settings.environment(arguments, os.environ))
+    environment = settings.environment(arguments, os.environ)
     tell = partial(print, file=sys.stderr, flush=True)
     mode = {"0": "eager", "1": "lazy"}.get(arguments.mode)
-    search = Search(trials.measure, arguments.warmup, arguments.steps, arguments.budget, tell, describe, mode)
-    report, status = Report(search, notes), 0
-    try:
-        search.run()
-    except (KeyboardInterrupt, SystemExit) as ending:  # during a run, a signal arrives as the latter
-        status = int(getattr(ending, "code", 128 + signal.SIGINT))
-        notes.append("The search was interrupted.")
+    with scripts.runners(arguments) as new_runner:
+        trials = Trials(new_runner, environment)
+        search = Search(trials.measure, arguments.warmup, arguments.steps, arguments.budget, tell, describe, mode)
+        report, status = Report(search, []), 0
+        try:
+            search.run()
+        except (KeyboardInterrupt, SystemExit) as ending:  # a signal arrives as the latter
+            status = int(getattr(ending, "code", 128 + signal.SIGINT))
+            report.notes.append("The search was interrupted.")
     if not status and search.best is not None:
         _keep(report, arguments)
     elif not status:

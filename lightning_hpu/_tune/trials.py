@@ -19,7 +19,7 @@ class Trials:
     """Runs trials on as many ranks as the script asks for.
 
     Args:
-        new_runner: Gives a runner, and afterwards puts the user's files back.
+        new_runner: Gives a runner, and afterwards drops what its script has written.
     """
 
     def __init__(

@@ -1,6 +1,7 @@
 """Turns the exception that ended a run into a finding."""
 
 import re
+from dataclasses import replace
 
 import torch
 
@@ -18,6 +19,10 @@ def is_device_mix(error: BaseException) -> bool:
 
 
 def finding_for(error: BaseException, place: Place) -> Finding:
+    return replace(_described(error, place), is_fatal=True)
+
+
+def _described(error: BaseException, place: Place) -> Finding:
     message = f"The run ended with {type(error).__name__}: {str(error)[:_LONGEST_MESSAGE]}"
     if isinstance(error, torch.OutOfMemoryError):
         return Finding.at(place, "memory", message)

@@ -20,6 +20,10 @@ from lightning_hpu.diagnostics.source_lines import Locator, Origin, definition
 
 _RANDOM_FUNCTIONS = {*random.__all__, *np.random.__all__}
 _MOST_CONSTANTS = 4
+_WRAPPERS = (
+    *("torch.nn.parallel.", "torch._dynamo.", "torch.distributed.algorithms.", "deepspeed.runtime.engine"),
+    *("lightning.fabric.wrappers", "lightning_fabric.wrappers", "lightning_hpu."),
+)
 
 
 @dataclass
@@ -43,9 +47,12 @@ class GraphBreaks:
             self._report(self._locator.caller(), _draws(self._calls[-1].module))
 
     def before(self, module: nn.Module) -> None:
-        self._calls.append(_Call(module, _attributes(module), self._generators.states()))
+        if not _is_wrapper(module):
+            self._calls.append(_Call(module, _attributes(module), self._generators.states()))
 
     def after(self, module: nn.Module, arguments: dict[Any, Any]) -> None:
+        if _is_wrapper(module):
+            return
         while self._calls and self._calls[-1].module is not module:  # an exception skipped their `after`
             self._calls.pop()
         if not self._calls:
@@ -79,6 +86,11 @@ class GraphBreaks:
         return Origin(definition(forward, names)) if self._locator.owns(forward) else self._locator.caller()
 
 
+def _is_wrapper(module: nn.Module) -> bool:
+    """Whether DDP, Fabric, `torch.compile` or we have put it around the user's model. No graph holds such a module."""
+    return type(module).__module__.startswith(_WRAPPERS)
+
+
 def _draws(module: nn.Module) -> str:
     return f"{type(module).__name__} draws random numbers on the host; a replay would reuse the first ones."
 
@@ -86,6 +98,7 @@ def _draws(module: nn.Module) -> str:
 def _attributes(module: nn.Module) -> dict[str, Hashable]:
     """Summarise the module's own state, without what changes outside any graph: metrics, and Lightning's part."""
     state = {} if isinstance(module, Metric) else replay_safety.own_state(module, set())
+    state.pop("forward", None)  # Lightning sends a step through a wrapper by exchanging it
     if is_lightning_module(module):
         return {name: summary for name, summary in state.items() if not name.startswith("_")}
     return state

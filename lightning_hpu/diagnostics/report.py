@@ -4,12 +4,16 @@ import dataclasses
 import json
 import linecache
 import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 from lightning_hpu.diagnostics.cards import CARDS
-from lightning_hpu.diagnostics.source_lines import Place
+from lightning_hpu.diagnostics.source_lines import Place, installed_path
 
+NO_STEP = "No Trainer and no Fabric ran a step. A script that resumes a finished run has none left to take."
 EMULATION_CANNOT_TELL = (
     "speed, or how long a compilation takes",
     "which types an operator lacks on a card",
@@ -25,7 +29,7 @@ _USUAL_CURES = {
     " ranks have with `rank_zero_only=True`.",
     "cuda": "Use `self.device` or `device=x.device`, and let the Trainer move the model and the batch.",
     "cpu_tensor": "Create it with `device=self.device`, keep it with `register_buffer`, and keep layers in an"
-    " `nn.ModuleList`.",
+    " `nn.ModuleList`. A batch of your own class needs a `to(device)` method.",
     "memory": "Use smaller batches with `accumulate_grad_batches`, bf16, gradient checkpointing, or sharding.",
     "overflow": "A card computes whole numbers in 32 bits. Keep them below 2**31, or work them out on the CPU.",
     "not_finite": "Keep its input in range, with `clamp` or a small epsilon, or use a stable form such as `logsumexp`.",
@@ -39,12 +43,26 @@ _USUAL_CURES = {
     "graph_break": "A replay skips Python. Keep state in buffers that change in place, and draw on the card.",
     "float64": "Convert to float32 where the value is made; NumPy's default is float64.",
 }
+_WRONG_RESULTS = ("overflow", "not_finite", "precision")
+_COSTS = {
+    "cpu_tensor": "work on the CPU",
+    "dynamic_shape": "shapes that depend on values",
+    "recompilation": "compiling again and again",
+    "cpu_fallback": "an operator that runs on the CPU",
+    "host_sync": "the host's waiting for the card",
+}
+_LINES_SHOWN = 3  # of a library's findings that share a kind and a cure
 _WIDTH = 110
+
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault at one line of the user's code. It happened `count` times in `steps` steps, or outside any if 0."""
+    """One fault at one line of the user's code. It happened `count` times in `steps` steps, or outside any if 0.
+
+    `is_fatal` says that the script fails on a card until this is mended.
+    """
 
     kind: str
     file: str
@@ -53,17 +71,27 @@ class Finding:
     cure: str
     count: int = 1
     steps: int = 0
+    is_fatal: bool = False
 
     @classmethod
-    def at(cls, place: Place, kind: str, message: str, cure: str = "", count: int = 1, steps: int = 0) -> "Finding":
-        return cls(kind, *place, message, cure or _USUAL_CURES[kind], count, steps)
+    def at(
+        cls,
+        place: Place,
+        kind: str,
+        message: str,
+        cure: str = "",
+        count: int = 1,
+        steps: int = 0,
+        *,
+        is_fatal: bool = False,
+    ) -> "Finding":
+        is_fatal = is_fatal or kind in ("error", "unsupported", "rank_mismatch", "memory")
+        return cls(kind, *place, message, cure or _USUAL_CURES[kind], count, steps, is_fatal)
 
     def __str__(self) -> str:
-        path = Path(self.file)
-        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
         often = _counted(self.count, "time") + (f" in {_counted(self.steps, 'step')}" if self.steps else "")
         code = linecache.getline(self.file, self.line).strip()
-        lines = [f"{shown}:{self.line}: {self.kind}, {often}", *([f"    | {code}"] if code else [])]
+        lines = [f"{_where(self)}: {self.kind}, {often}", *([f"    | {code}"] if code else [])]
         return "\n".join([*lines, _paragraph(self.message, "    "), _paragraph(f"Cure: {self.cure}", "    ")])
 
 
@@ -83,7 +111,8 @@ class Report:
         for old in self.findings:
             if (old.kind, old.file, old.line) == (new.kind, new.file, new.line):
                 self.findings.remove(old)
-                new = dataclasses.replace(old, count=old.count + new.count, steps=old.steps + new.steps)
+                worse = new if new.is_fatal > old.is_fatal else old
+                new = dataclasses.replace(worse, count=old.count + new.count, steps=old.steps + new.steps)
                 break
         self.findings.append(new)
         self.findings.sort(key=lambda finding: (list(_USUAL_CURES).index(finding.kind), -finding.count))
@@ -97,28 +126,82 @@ class Report:
         """For each kind of card, whether the peak fits its memory."""
         return {card.name: self.peak_memory_bytes <= card.memory_bytes for card in CARDS.values()}
 
+    @property
+    def verdict(self) -> str:
+        """Whether the script runs on a card, and what costs most. Kinds are ranked by their usual cost, not timed."""
+        if fatal := [finding for finding in self.findings if finding.is_fatal]:
+            answer = f"It fails on a card as it stands. Start with the `{fatal[0].kind}` at {_where(fatal[0])}."
+        elif not self.steps:
+            return f"Nothing was checked. {NO_STEP}"
+        elif wrong := [finding for finding in self.findings if finding.kind in _WRONG_RESULTS]:
+            answer = f"It runs, but its results are in doubt: see the `{wrong[0].kind}` at {_where(wrong[0])}."
+        else:
+            answer = "It runs."
+        if costs := [finding for finding in self.findings if finding.kind in _COSTS and not finding.is_fatal]:
+            return f"{answer} The largest cost is likely to be {_COSTS[costs[0].kind]}, as at {_where(costs[0])}."
+        return f"{answer} Nothing was found that slows its steps." if answer == "It runs." else answer
+
     def to_json(self) -> str:
         cannot_tell = EMULATION_CANNOT_TELL if self.emulated else ()
-        return json.dumps(dataclasses.asdict(self) | {"fits": self.fits, "cannot_tell": cannot_tell}, indent=2)
+        values = {"verdict": self.verdict, **dataclasses.asdict(self), "fits": self.fits, "cannot_tell": cannot_tell}
+        return json.dumps(values, indent=2)
 
     def __str__(self) -> str:
-        lines = [f"{finding}\n" for finding in self.findings]
-        if self.steps:
-            watched = ", ".join(f"{count} {stage}" for stage, count in self.steps.items())
-            card = "an emulated card" if self.emulated else "a card"
-            found = _counted(len(self.findings), "finding") if self.findings else "No findings"
-            cards = [
-                f"{'fits' if self.fits[name] else 'EXCEEDS'} {name} ({size / 2**30:.3g} GB)"
-                for name, size, *_ in CARDS.values()
-            ]
-            lines.append(f"{found} in {watched} steps on {card}, in {self.mode} mode.")
-            lines.append(f"Peak memory {in_units(self.peak_memory_bytes)}: {', '.join(cards)}.")
-        else:
-            lines.append("Nothing was checked: no Trainer and no Fabric ran a step.")
-        lines += [_paragraph(f"Note: {note}") for note in self.notes]
+        blocks = [[_paragraph(self.verdict), *self._summary()]]
+        packages = _grouped(self.findings, _package)
+        blocks += [[str(finding)] for finding in packages.pop("", [])]
+        blocks += [list(_in_package(name, findings)) for name, findings in packages.items()]
+        blocks.append([_paragraph(f"Note: {note}") for note in self.notes])
         if self.steps and self.emulated:
-            lines.append(_paragraph(f"Emulation cannot tell: {'; '.join(EMULATION_CANNOT_TELL)}."))
-        return "\n".join(lines)
+            blocks[-1].append(_paragraph(f"Emulation cannot tell: {'; '.join(EMULATION_CANNOT_TELL)}."))
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    def _summary(self) -> Iterator[str]:
+        if not self.steps:
+            return
+        watched = ", ".join(f"{count} {stage}" for stage, count in self.steps.items())
+        card = "an emulated card" if self.emulated else "a card"
+        found = _counted(len(self.findings), "finding") if self.findings else "No findings"
+        yield f"{found} in {watched} steps on {card}, in {self.mode} mode."
+        cards = [
+            f"{'fits' if self.fits[name] else 'EXCEEDS'} {name} ({size / 2**30:.3g} GB)"
+            for name, size, *_ in CARDS.values()
+        ]
+        yield f"Peak memory {in_units(self.peak_memory_bytes)}: {', '.join(cards)}."
+
+
+def _in_package(name: str, findings: list[Finding]) -> Iterator[str]:
+    """Sum up a library's findings: for each kind and cure, the most frequent in full, and the places of the next."""
+    kinds = ", ".join(f"{count} {kind}" for kind, count in Counter(finding.kind for finding in findings).items())
+    yield _paragraph(f"Within the package {name}: {kinds}.")
+    for first, *others in _grouped(findings, lambda finding: (finding.kind, finding.cure)).values():
+        yield textwrap.indent(str(first), "  ")
+        if others:
+            shown = ", ".join(map(_where, others[:_LINES_SHOWN]))
+            more = f", and {len(others[_LINES_SHOWN:])} more, which `--json` lists" if others[_LINES_SHOWN:] else ""
+            yield _paragraph(f"Likewise at {shown}{more}.", "      ")
+
+
+def _grouped(findings: Iterable[Finding], key: Callable[[Finding], _Key]) -> dict[_Key, list[Finding]]:
+    groups: dict[_Key, list[Finding]] = {}
+    for finding in findings:
+        groups.setdefault(key(finding), []).append(finding)
+    return groups
+
+
+def _package(finding: Finding) -> str:
+    path = installed_path(finding.file)
+    return path.parts[0].removesuffix(".py") if path else ""
+
+
+def _where(finding: Finding) -> str:
+    return f"{shortened(finding.file)}:{finding.line}"
+
+
+def shortened(file: str) -> Path:
+    """Return a file's path from its package's name on, or else from the working folder."""
+    path = installed_path(file) or Path(file)
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 def in_units(size: float) -> str:

@@ -16,8 +16,8 @@ class Fit(NamedTuple):
 
 # `python -m benchmarks.estimates.fit` prints these.
 FITS = {
-    "gaudi2": Fit(0.832, 0.741, 0.565, 3.7e-5, 8.7e-5),
-    "gaudi3": Fit(0.564, 0.68, 1, 3.77e-5, 4.25e-5),
+    "gaudi2": Fit(0.839, 0.743, 0.581, 3.82e-5, 7.54e-5),
+    "gaudi3": Fit(0.85, 0.656, 0.939, 6.2e-5, 4.64e-5),
 }
 RANGE = 0.6, 1.8
 IMAGE_SECONDS = 1.25e-3  # for one loader process to decode and augment an image

@@ -53,7 +53,7 @@ class ValueWatcher(stalls.OperatorWatcher):
         self._note_fallback(describe)
         written = torch_internals.written_arguments(func, args, kwargs) if result is None else [result]
         outputs = values.on_card(written)
-        if (inputs or outputs) and func.namespace == "aten" and torch_internals.has_kernel(func, "CPU"):
+        if (inputs or outputs) and func.namespace == "aten" and torch_internals.needs_own_kernel(func):
             self.operators.add(func.overloadpacket.__name__)
         if not (func.is_view or "empty" in func.name()) and (largest := largest or values.too_large(outputs)):
             self._record("overflow", origin, f"{describe().message} meets {largest:,}, which a card would wrap around.")

@@ -134,7 +134,7 @@ class Precision:
         earlier = next((self._causes[tensor] for tensor in inputs if tensor in self._causes), None)
         before = max((self._exact[tensor][1] for tensor in inputs if tensor in self._exact), default=0.0)
         for result, wide in zip(results, [*flattened([exact]), *[None] * len(results)], strict=False):
-            if not (on_card([result]) and result.is_floating_point()):
+            if not (isinstance(result, Tensor) and on_card([result]) and result.is_floating_point()):
                 continue
             self._exact.pop(result, None)
             error = 0.0

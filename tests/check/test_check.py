@@ -2,7 +2,6 @@ import json
 import os
 import signal
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -93,7 +92,7 @@ def test_the_users_files_are_as_they_were(ending, tmp_path_factory, monkeypatch)
         'saver = L.pytorch.callbacks.ModelCheckpoint("kept", "final", save_last=True, enable_version_counter=False)\n'
         'trainer = L.Trainer(callbacks=saver, logger=L.pytorch.loggers.CSVLogger("logs"), max_steps=2)'
     )
-    scripts.write(trainer=made, step='self.logger.experiment.add_image("x", x)', end=SAVES + ending)
+    scripts.write(trainer=made, end=SAVES + ending)
     for name in ("kept/final.ckpt", "model.pt", "model.safetensors", "log", "old/inner/file"):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(f"the real {name}")
@@ -103,10 +102,34 @@ def test_the_users_files_are_as_they_were(ending, tmp_path_factory, monkeypatch)
     assert not list(temporary.iterdir())
 
 
-def test_what_another_program_writes_into_a_new_folder_stays(check):
-    scripts.write(end='import os\nos.mkdir("new")\nopen("new/ours", "w").close()\nos.system("touch new/theirs")')
-    assert check(steps=2)[0] == 0
-    assert os.listdir("new") == ["theirs"]
+def test_a_script_finds_its_logs_and_checkpoints_where_it_put_them(check):
+    made = (
+        'saver, logger = L.pytorch.callbacks.ModelCheckpoint("kept", "final"), L.pytorch.loggers.CSVLogger("logs")\n'
+        "trainer = L.Trainer(callbacks=saver, logger=logger, max_steps=2)"
+    )
+    scripts.write(trainer=made, end='open("logs/lightning_logs/version_0/metrics.csv"), open("kept/final.ckpt")')
+    assert check()[0] == 0
+
+
+def test_nothing_goes_to_a_remote_folder_or_through_another_logger(check):
+    made = """
+class Uploading(L.pytorch.loggers.CSVLogger):
+    log_metrics = None
+saver = L.pytorch.callbacks.ModelCheckpoint("memory://kept")
+loggers = [Uploading("logs"), L.pytorch.loggers.CSVLogger("memory://logs")]
+trainer = L.Trainer(callbacks=saver, logger=loggers, max_steps=2, default_root_dir="memory://root")"""
+    end = 'import fsspec\nassert saver.best_model_path and not fsspec.filesystem("memory").find("/")'
+    scripts.write(trainer=made, step='self.logger.experiment.add_image("x", x)', end=end)
+    assert check()[0] == 0
+
+
+def test_a_finished_run_is_checked_from_its_start(check):
+    made = 'trainer = L.Trainer(callbacks=L.pytorch.callbacks.ModelCheckpoint("kept", save_last=True), max_steps=2)'
+    scripts.write(trainer=made)
+    Path("train.py").write_text(Path("train.py").read_text().replace("[:10], 4))", '[:10], 4), ckpt_path="last")'))
+    Path("kept").mkdir()
+    Path("kept/last.ckpt").write_text("of the real run")
+    assert check()[1]["steps"]["training"] == 2
 
 
 def test_a_script_on_pytorch_lightning_is_checked(check):
@@ -144,24 +167,23 @@ def test_a_loop_on_fabric_is_checked_and_stopped(devices, step, kinds, check):
     assert [(finding["kind"], finding["line"]) for finding in check()[1]["findings"]] == [(kind, 8) for kind in kinds]
 
 
-def test_the_installed_command_puts_files_back_when_it_is_terminated():
-    scripts.write(step='torch.save(x, "model.pt")\nopen("saved", "w").close()\n__import__("time").sleep(200)')
+def test_the_installed_command_changes_no_file_when_it_is_terminated():
+    scripts.write(step='torch.save(x, "model.pt")\nprint("SAVED", flush=True)\n__import__("time").sleep(200)')
     Path("model.pt").write_text("the real one")
     before = files()
     process = start(sys.executable, "-m", "lightning_hpu_command", "check", "train.py")
-    while process.poll() is None and not Path("saved").exists():
-        time.sleep(0.1)
+    assert "database writes" in "".join(iter(lambda: process.stdout.readline() or "SAVED\n", "SAVED\n"))
     process.send_signal(signal.SIGTERM)
     finish(process, expect_failure=True)
     assert (process.returncode, files()) == (128 + signal.SIGTERM, before)
 
 
-def test_a_module_gets_its_arguments_and_downloads_stay(check):
+def test_a_module_gets_its_arguments_and_reads_back_its_download(check):
     Path("project").mkdir()
     hook = 'def prepare_data(self):\n    open(sys.argv[2], "w").close()'
-    scripts.write("project/__main__.py", top="import sys", hook=hook)
+    scripts.write("project/__main__.py", top="import sys", hook=hook, end='open("data set.csv").close()')
     assert check("-m", "project", "--steps", "data set.csv", steps=2)[0] == 0
-    assert Path("data set.csv").exists()
+    assert not Path("data set.csv").exists()
 
 
 def test_the_script_chooses_the_mode_if_it_does_so_before_importing_torch(check):

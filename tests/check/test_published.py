@@ -3,6 +3,7 @@
 import pytest
 
 from benchmarks.estimates import fit, presets
+from benchmarks.estimates.architectures import CONFIGS
 from lightning_hpu.diagnostics import timing
 from tests.processes import ROOT
 
@@ -25,6 +26,14 @@ def test_models_that_were_left_out_of_the_fit_are_predicted():
     ]
     assert sum(close) >= 0.75 * len(close)
     assert sum(fit.is_in_range(*pair) for pair in predicted) >= 0.9 * len(predicted)
+
+
+def test_no_held_out_row_is_of_a_family_in_the_fit():
+    fitted, held_out = (
+        {getattr(CONFIGS.get(row.model), "model_type", None) for row, _ in pairs}
+        for pairs in (fit.cases(), fit.held_out())
+    )
+    assert (len(held_out), fitted & held_out) == (10, set())
 
 
 @pytest.mark.slow

@@ -87,3 +87,11 @@ def test_an_installed_program_is_checked(command, capfd):
 def test_what_cannot_be_run_is_refused(command, program, says, capfd):
     assert _command.main([command, *program.split()]) == 2
     assert says in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_run_without_a_card_says_so():
+    Path("empty.py").touch()
+    command = [Path(sys.executable).with_name("lightning-hpu"), "run"]
+    assert "finds no card" in finish(start(*command, "empty.py", env={"LIGHTNING_HPU_EMULATE": ""}))
+    assert "finds no card" not in finish(start(*command, "--emulate", "1", "empty.py"))
