@@ -63,7 +63,7 @@ def _compare(
 
     @torch.inference_mode()
     def ours() -> Tokens:
-        return [tokens for _, tokens in sorted(generator.stream(requests))]
+        return [answer.tokens for _, (answer,) in sorted(generator.stream(requests))]
 
     @torch.inference_mode()
     def theirs() -> Tokens:

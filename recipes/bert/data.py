@@ -15,7 +15,7 @@ from lightning_hpu.data import StaticLoader
 
 from ..common.data import examples, tokens
 from ..common.data.cache import Sample, cached_folder, column
-from ..common.data.formats import Columns
+from ..common.data.columns import Columns
 from ..common.data.module import MOST_HELD_OUT, Split, TextDataModule
 from ..common.data.records import Record
 from ..common.data.sources import Source

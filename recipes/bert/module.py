@@ -7,6 +7,7 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
 
+from ..common import adapters
 from ..common.errors import RecipeError
 from ..common.module import RecipeModule
 from ..common.tensors import additive_mask, token_losses
@@ -39,6 +40,12 @@ class BertModule(RecipeModule):
         super().__init__(model_name_or_path, **kwargs)
         self.from_scratch, self.config_changes = from_scratch or model_name_or_path is None, config or {}
 
+    @property
+    def tokenizer_name(self) -> str | None:
+        """Where the tokenizer is. It loads before the model, and an adapter often has none."""
+        adapters.refuse(self.model_name_or_path)
+        return self.model_name_or_path
+
     @override
     def build_model(self) -> nn.Module:
         config = self._config()
@@ -56,6 +63,7 @@ class BertModule(RecipeModule):
 
     def _config(self) -> Any:
         name, data = self.model_name_or_path, self.datamodule
+        adapters.refuse(name)
         config = (
             AutoConfig.from_pretrained(name, trust_remote_code=self.trust_remote_code) if name else BertConfig(**_SMALL)
         )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -10,6 +11,16 @@ from torch.distributed.tensor import DTensor
 def forget_train_loader(trainer: Trainer) -> None:
     """Lightning then builds it again, and restores its position."""
     trainer.fit_loop._combined_loader = None
+
+
+def validates_next(trainer: Any) -> bool:
+    """In `on_train_batch_end`: tell whether a validation follows this batch."""
+    return bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
+
+
+def spawns_ranks(strategy: Any) -> bool:
+    """Tell whether a strategy forks or spawns its ranks for each call, so that this process is none of them."""
+    return isinstance(strategy.launcher, _MultiProcessingLauncher)
 
 
 def keep_unsaved_buffers_local(model: nn.Module) -> None:

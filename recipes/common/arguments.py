@@ -12,7 +12,8 @@ _LIMITS = {
     1024: "num_beams num_hidden_layers num_layers source_buckets target_buckets tensor_parallel",
     10_000: "num_inference_steps latency_runs",
     16_384: "height width lora_rank num_nodes",
-    65_536: "batch_size accumulate_grad_batches images_per_prompt hidden_size num_attention_heads",
+    65_536: """batch_size accumulate_grad_batches images_per_prompt num_return_sequences hidden_size
+        num_attention_heads""",
     2**20: """max_length max_source_length max_target_length max_input_tokens max_new_tokens bucket_size
         intermediate_size max_position_embeddings no_repeat_ngram_size min_length min_new_tokens""",
     2**22: "vocab_size top_k",

@@ -1,7 +1,9 @@
 """Brings a run folder that an earlier release stored up to date, as it is read.
 
 Format 1 has no `data_version`, or has 1 there. Its data was prepared in a way that is gone: cells were stripped, and
-folders were read without their subfolders.
+folders were read without their subfolders. Format 2 has 2. Its llm recipe chose other labels for conversations, left
+some of their columns out, and packed BLOOM's documents together. All its recipes turned CRLF within a cell of JSON or
+Parquet into LF, and let `datasets` guess the types in a local data set's CSV and JSON files.
 """
 
 import json
@@ -10,6 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_warn
+
+FORMAT = 3  # what today's checkpoints and `predict` jobs record as their `data_version`
 
 # For each pattern of old modules, the module that offers their classes now. The first match counts.
 _MOVED_MODULES = {
@@ -30,14 +34,14 @@ def rename_classes(config: str) -> str:
     return re.sub(r"(?<=class_path: )[\w.]+(?=\.\w)", renamed, config)
 
 
-def is_format_1(stored: dict[str, Any]) -> bool:
-    """Tell whether a checkpoint, or the description of a `predict` job, is of format 1."""
-    return bool(stored.get("data_version", 1) == 1)
+def is_outdated(stored: dict[str, Any], data: Any) -> bool:
+    """Tell whether the data of a checkpoint, or of a `predict` job, was prepared in another way than today."""
+    return bool((stored.get("data_version") or 1) < getattr(data, "data_version", 1))
 
 
 def upgrade_checkpoint(checkpoint: dict[str, Any], data: Any) -> None:
-    """Let a checkpoint of format 1 go on with today's samples, whose number may differ, from the same batch."""
-    if not (is_format_1(checkpoint) and hasattr(data, "data_version")):
+    """Let an outdated checkpoint go on with today's samples, whose number may differ, from the same batch."""
+    if not is_outdated(checkpoint, data):
         return
     rank_zero_warn(
         "An earlier release began this run. It keeps its weights, optimizer and step, and goes on with today's"
@@ -53,17 +57,22 @@ def previous_checkpoint(path: Path) -> Path | None:
     return previous if (previous := path.with_suffix(".previous")).exists() else None
 
 
-def has_job_of_format_1(folder: Path) -> bool:
-    """Tell whether the interrupted `predict` is of format 1, which described its job by a digest or not at all."""
+def has_outdated_job(folder: Path, data: Any) -> bool:
+    """Tell whether an earlier release read other inputs for the interrupted `predict` than today's does.
+
+    Format 1 described its job by a digest or not at all.
+    """
     path = folder / "predictions.job"
     text = path.read_text() if path.exists() else ""
-    return not text.startswith("{") or is_format_1(json.loads(text))
+    job = json.loads(text) if text.startswith("{") else {}
+    is_same = job.get("data_version") == 2 and job["input"] == data.digests.get("predict")
+    return not job or (is_outdated(job, data) and not is_same)
 
 
-def set_predictions_aside(folder: Path) -> None:
-    """Make an interrupted `predict` of format 1 start again, since today's inputs may have other positions."""
+def set_predictions_aside(folder: Path, data: Any) -> None:
+    """Make an outdated `predict` start again, since today's inputs may differ or have other positions."""
     partial = folder / "predictions.partial"
-    if partial.exists() and partial.stat().st_size and has_job_of_format_1(folder):
+    if partial.exists() and partial.stat().st_size and has_outdated_job(folder, data):
         kept = partial.replace(partial.with_suffix(".earlier"))
         rank_zero_warn(
             "An earlier release began these predictions. They start again, with today's preparation of the data."

@@ -68,6 +68,7 @@ class RecipeModule(LightningModule):
         self._tallies: dict[str, Tensor] = {}
         self._loss_sum, self._loss_count = torch.zeros(()), 0
         self._random_states: list[dict[str, Any]] | None = None
+        self._rate_factor = 1.0  # from a resumed checkpoint's learning rate to this run's
 
     def build_model(self) -> nn.Module:
         raise NotImplementedError
@@ -149,6 +150,7 @@ class RecipeModule(LightningModule):
         if self._random_states is not None:
             random_state.restore(self.trainer, self._random_states)
             self._random_states = None
+        self._scale_learning_rate()
         # After an epoch's last batch Lightning resumes the next one as if within it, and never counts it as begun.
         # A checkpoint of that epoch would then start it again.
         loop: Any = self.trainer.fit_loop
@@ -195,7 +197,7 @@ class RecipeModule(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_weights()
         checkpoint["random_states"] = random_state.collect(self.trainer)
-        checkpoint["data_version"] = getattr(self.datamodule, "data_version", None)
+        checkpoint["data_version"] = migration.FORMAT
         checkpoint["data_digest"] = getattr(self.datamodule, "digests", {}).get("train")
 
     @override
@@ -205,19 +207,27 @@ class RecipeModule(LightningModule):
             migration.upgrade_checkpoint(checkpoint, self.datamodule)
             for group in (group for state in checkpoint.get("optimizer_states", ()) for group in state["param_groups"]):
                 group["fused"] = self._fuses_in_torch()
-            self._set_learning_rate(checkpoint)
+            self._note_learning_rate(checkpoint)
 
-    def _set_learning_rate(self, checkpoint: dict[str, Any]) -> None:
-        """The optimizer's saved state would overrule a rate that differs from the checkpoint's."""
+    def _note_learning_rate(self, checkpoint: dict[str, Any]) -> None:
         saved = checkpoint.get("hyper_parameters", {}).get("learning_rate", self.learning_rate)
         if saved == self.learning_rate:
             return
-        if not (saved and checkpoint.get("optimizer_states")):
+        if not saved:
             raise RecipeError(f"This checkpoint resumes only at its own `--model.learning_rate`, {saved}.")
-        for schedule in checkpoint["lr_schedulers"]:
-            schedule["base_lrs"] = [rate * self.learning_rate / saved for rate in schedule["base_lrs"]]
-        for group in (group for state in checkpoint["optimizer_states"] for group in state["param_groups"]):
-            group.update({name: group[name] * self.learning_rate / saved for name in ("lr", "initial_lr")})
+        self._rate_factor = self.learning_rate / saved
+
+    def _scale_learning_rate(self) -> None:
+        """Apply a rate that differs from the checkpoint's, which the restored optimizer and schedule have overruled."""
+        factor, self._rate_factor = self._rate_factor, 1.0
+        if factor == 1:
+            return
+        schedules: list[Any] = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        for schedule in schedules:
+            schedule.base_lrs = [rate * factor for rate in schedule.base_lrs]
+        if not getattr(self.trainer.strategy, "load_full_weights", False):  # DeepSpeed's optimizer is then a new one
+            for group in (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups):
+                group.update({name: group[name] * factor for name in ("lr", "initial_lr") if name in group})
 
     # Evaluation
 

@@ -1,66 +1,138 @@
-"""Conversations to tokens and labels, by the tokenizer's chat template."""
+"""Conversations to the tokens that `fit` learns and that `predict` continues."""
 
 import json
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 
 from ..common.data.cache import Sample
 from ..common.data.conversations import Message
 from ..common.data.tokens import encode
 from ..common.errors import RecipeError
 from ..common.tensors import IGNORED
+from .fields import FieldCheck
+from .layouts import Conversation
+from .packing import Piece
+from .template import ChatTemplate, RefusedError, shared_start
 
-_MARKER = "\ue000"  # a character for private use
+THINKING_ANSWERS = "answers learnt with the template's `enable_thinking` on"
 _LONGEST_TOKEN = 128  # characters; it bounds what is tokenized of a conversation that will be cut
+_Turn = tuple[list[int], list[int]]  # the tokens of a prompt, and of its answer
 
 
 class ChatEncoder:
-    """A row has `messages_column`, or `prompt_column` and perhaps `completion_column`. Each is text or messages."""
+    """Gives an answer the same prompt in training as in `predict`. What is cut or left out is counted in `notes`."""
 
-    def __init__(self, tokenizer: Any, system_prompt: str | None, notes: Counter[str]) -> None:
-        self._tokenizer, self._system_prompt, self._notes = tokenizer, system_prompt, notes
+    def __init__(self, tokenizer: Any, template: ChatTemplate, notes: Counter[str]) -> None:
+        self._tokenizer, self._template, self._notes = tokenizer, template, notes
+        self._fields, self._encode = FieldCheck(template, notes), _GrowingText(tokenizer)
 
-    def examples(self, rows: Iterable[dict[str, Any]], limit: int) -> Iterator[tuple[list[int], list[int]]]:
-        """Tokens and labels to train on."""
-        for row in rows:
-            if self._is_plain_pair(row):
-                tokens, labels = self._joined(row["prompt_column"], row["completion_column"], limit)
-            else:
-                context, trained = self._split(row)
-                tokens, labels = tokens_and_labels(self._tokenizer, context + trained, limit, len(context))
-            if all(label == IGNORED for label in labels[1:limit]):
-                self._notes[f"conversations skipped, with no answer within {limit} tokens"] += 1
-                continue
-            is_cut = any(label != IGNORED for label in labels[limit:])
-            self._notes.update({"conversations": 1, f"conversations truncated to {limit} tokens": is_cut})
-            yield tokens[:limit], labels[:limit]
+    def pieces(self, conversations: Iterable[Conversation], limit: int) -> Iterator[Piece]:
+        """Give the sequences to train on, of at most `limit` tokens.
+
+        Answers share one as long as the later prompt begins with the earlier turn. So a template that rewrites
+        earlier turns gets one for each answer.
+        """
+        for record, conversation in enumerate(conversations):
+            with _naming(record, conversation):
+                turns = self._joined(conversation, limit) if self._is_plain(conversation) else None
+                pieces = list(self._merged(turns or self._turns(conversation, limit), record, limit))
+            self._notes["conversations" if pieces else "conversations skipped, with no answer to learn"] += 1
+            yield from pieces
         if not self._notes["conversations"]:
-            raise RecipeError(f"No conversation has an assistant's turn within {limit} tokens, `--data.max_length`.")
+            raise RecipeError(
+                f"No conversation has an answer to learn within {limit:,} tokens, which is `--data.max_length` or the"
+                " model's context. An answer is an assistant's turn that follows another and has no `weight` of 0."
+            )
 
-    def prompt(self, row: dict[str, Any], as_message: bool, limit: int | None) -> Sample:
-        """A last turn of the assistant's is the reference, and no part of the prompt."""
-        given = {"messages": row["messages_column"]} if "messages_column" in row else {"prompt": row["prompt_column"]}
-        is_text = isinstance(row.get("prompt_column"), str) and (len(row) == 1 or self._is_plain_pair(row))
-        messages = [message for part in self._split(row) for message in part]
-        if len(messages) > 1 and messages[-1]["role"] == "assistant":
-            given["reference"] = messages.pop()["content"]
+    def _merged(self, turns: Iterable[_Turn], record: int, limit: int) -> Iterator[Piece]:
+        inputs: list[int] = []
+        labels: list[int] = []
+        for prompt, answer in turns:
+            if len(prompt) > limit:
+                self._notes[f"answers skipped, which start beyond {limit} tokens"] += 1
+                continue
+            tokens = [*prompt, *answer][: limit + 1]
+            is_cut = len(tokens) < len(prompt) + len(answer)
+            self._notes.update({"answers": 1, f"answers truncated at {limit} tokens": is_cut})
+            # An answer's last token is only a label, so the later prompt may close that turn with another.
+            if len(prompt) <= len(inputs) or prompt[: len(inputs)] != inputs:
+                yield Piece(inputs, labels, record)
+                labels = []
+            inputs, labels = (
+                tokens[:-1],
+                [*labels, *[IGNORED] * (len(prompt) - 1 - len(labels)), *tokens[len(prompt) or 1 :]],
+            )
+        if inputs:
+            yield Piece(inputs, labels, record)
 
-        def encode_with(text: str) -> list[int]:
-            if is_text and not as_message:
-                return with_one_start(self._tokenizer, next(encode(self._tokenizer, [text], limit=limit)))
-            rendered = render(self._tokenizer, [*messages[:-1], {**messages[-1], "content": text}], to_be_answered=True)
-            return next(encode(self._tokenizer, [rendered], special=False))
+    def _turns(self, conversation: Conversation, limit: int) -> Iterator[_Turn]:
+        messages, options, prompt = conversation.messages, conversation.options, [0]
+        for at in range(conversation.first_learnt, len(messages)):
+            if messages[at]["role"] != "assistant":
+                continue
+            if messages[at].get("weight") == 0:
+                self._notes["answers of weight 0 kept as context"] += 1
+            elif len(prompt) > 2 * limit:  # no template shortens that much, so the rest need not be rendered
+                yield prompt, []
+            else:
+                self._fields.of_prompt(messages[:at], options)
+                self._fields.of_answer(messages[: at + 1], options)
+                prompt, answer = self._turn(messages[: at + 1], options, limit)
+                yield prompt, answer
 
-        text = messages[-1]["content"]
-        tokens = encode_with(text[: limit and limit * _LONGEST_TOKEN])
-        if limit and len(tokens) > limit:
-            self._notes[f"prompts truncated to {limit} tokens"] += 1
-            tokens = tokens[:limit] if is_text and not as_message else self._shortened(text, encode_with, limit)
+    def _turn(self, messages: list[Message], options: dict[str, Any], limit: int) -> _Turn:
+        asked, written, needs_thinking = self._template.turn(messages, options)
+        self._notes[THINKING_ANSWERS] += needs_thinking
+        ends, most = self._template.end_tokens, limit * _LONGEST_TOKEN
+        is_closed = self._template.last_token(written[-_LONGEST_TOKEN:]) in ends
+        written = written.rstrip() if is_closed else written
+        prompt, whole = self._encode(asked[:most]), self._encode((asked + written)[:most])
+        # Tokenized together, the answer's start may merge with the prompt's end, which `predict` has already fixed.
+        is_apart = whole[: len(prompt)] == prompt
+        answer = whole[len(prompt) :] if is_apart else self._tokens(written, limit, special=False)
+        return prompt, answer if is_closed else [*answer, end_token(self._tokenizer)]
+
+    def _is_plain(self, conversation: Conversation) -> bool:
+        return conversation.is_text and not self._tokenizer.chat_template
+
+    def _joined(self, conversation: Conversation, limit: int) -> list[_Turn]:
+        self._notes["prompts joined to their completions, since the tokenizer has no chat template"] += 1
+        prompt, completion = (message["content"] for message in conversation.messages)
+        answer = [*self._tokens(completion, limit, special=False), end_token(self._tokenizer)]
+        return [(with_one_start(self._tokenizer, self._tokens(prompt, limit)), answer)]
+
+    def _tokens(self, text: str, limit: int | None, *, special: bool = True) -> list[int]:
+        return next(encode(self._tokenizer, [text], special=special, limit=limit))
+
+    def prompt(self, record: int, conversation: Conversation, as_text: bool, limit: int | None) -> Sample:
+        """Give a row for `predict`. A last turn of the assistant's is the reference, and no part of the prompt.
+
+        With `as_text`, a prompt that is only text is continued as it is.
+        """
+        messages, options, given = conversation.messages, conversation.options, dict(conversation.given)
+        as_text = as_text and conversation.is_text
+        with _naming(record, conversation):
+            if len(messages) > 1 and messages[-1]["role"] == "assistant":
+                given["reference"], messages = self._reference(messages, options), messages[:-1]
+            if not as_text:
+                self._fields.of_prompt(messages, options)
+
+            def encode_with(text: str) -> list[int]:
+                if as_text:
+                    return with_one_start(self._tokenizer, self._tokens(text, limit))
+                asked = [*messages[:-1], {**messages[-1], "content": text}]
+                return self._tokens(self._template.render(asked, options, to_be_answered=True), None, special=False)
+
+            text = messages[-1]["content"]
+            tokens = encode_with(text[: limit and limit * _LONGEST_TOKEN])
+            if limit and len(tokens) > limit:
+                self._notes[f"prompts truncated to {limit} tokens"] += 1
+                tokens = tokens[:limit] if as_text else self._shortened(text, encode_with, limit)
         if not tokens:
             raise RecipeError(f"The tokenizer makes no token of the prompt {text[:40]!r}.")
         return {
@@ -68,11 +140,20 @@ class ChatEncoder:
             "given": json.dumps(given),
             "input_ids": np.array(tokens, np.int32),
             "length": len(tokens),
+            "is_chat": not as_text,
         }
+
+    def _reference(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """Give the last message's content, or its tool calls as a model that knows them would write them."""
+        if "tool_calls" not in messages[-1]:
+            return str(messages[-1]["content"])
+        answer = self._tokens(self._template.turn(messages, options)[1].rstrip(), None, special=False)
+        written = answer[:-1] if answer and answer[-1] in self._template.end_tokens else answer
+        return str(self._tokenizer.decode(written, skip_special_tokens=True))
 
     def _shortened(self, text: str, encode_with: Callable[[str], list[int]], limit: int) -> list[int]:
         """The last message is cut, and the template around it stays whole."""
-        message = next(encode(self._tokenizer, [text], special=False, limit=limit))[:limit]
+        message = self._tokens(text, limit, special=False)[:limit]
         while (excess := len(tokens := encode_with(self._tokenizer.decode(message))) - limit) > 0:
             if not (message := message[:-excess]):
                 raise RecipeError(
@@ -80,90 +161,43 @@ class ChatEncoder:
                 )
         return tokens
 
-    def _split(self, row: dict[str, Any]) -> tuple[list[Message], list[Message]]:
-        """The messages that are only context, and those whose answers are trained on."""
-        if isinstance(row.get("messages_column"), str):
-            raise RecipeError(f"{row['messages_column'][:60]!r} is no list of messages with a `role` and a `content`.")
-        context = _as_messages(row.get("prompt_column"), "user")
-        trained = _as_messages(row.get("messages_column") or row.get("completion_column"), "assistant")
-        if self._system_prompt is not None and (context + trained)[0]["role"] != "system":
-            context = [{"role": "system", "content": self._system_prompt}, *context]
-        return context, trained
 
-    def _is_plain_pair(self, row: dict[str, Any]) -> bool:
-        are_texts = len(row) == 2 and all(isinstance(cell, str) for cell in row.values())
-        return are_texts and not self._tokenizer.chat_template and self._system_prompt is None
+class _GrowingText:
+    """Tokenizes a text from the last added token that it shares with the one before, where a tokenizer starts anew."""
 
-    def _joined(self, prompt: str, completion: str, limit: int) -> tuple[list[int], list[int]]:
-        """The prompt has the tokens that it has in `predict`."""
-        self._notes["prompts joined to their completions, since the tokenizer has no chat template"] += 1
-        start = with_one_start(self._tokenizer, next(encode(self._tokenizer, [prompt], limit=limit)))
-        answer = [
-            *next(encode(self._tokenizer, [completion], special=False, limit=limit)),
-            self._tokenizer.eos_token_id,
-        ]
-        return start + answer, [IGNORED] * len(start) + answer
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._text = tokenizer, ""
+        self._added = {token for text, token in tokenizer.get_added_vocab().items() if text.strip()}
+        self._added -= {tokenizer.unk_token_id}
+        self._tokens: list[int] = []
+        self._marks: list[tuple[int, int, int]] = []  # each added token's end and start in the text, and its index
+
+    def __call__(self, text: str) -> list[int]:
+        kept = bisect_left(self._marks, (shared_start(self._text, text),))
+        _, start, index = self._marks[kept - 1] if kept else (0, 0, 0)
+        new = self._tokenizer(text[start:], add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        spans = enumerate(zip(new.input_ids, new.offset_mapping, strict=True), index)
+        marks = [(start + end, start + first, at) for at, (token, (first, end)) in spans if token in self._added]
+        self._text, self._tokens = text, self._tokens[:index] + new.input_ids
+        self._marks = self._marks[: max(kept - 1, 0)] + marks
+        return self._tokens
+
+
+@contextmanager
+def _naming(record: int, conversation: Conversation) -> Iterator[None]:
+    try:
+        yield
+    except RefusedError as error:
+        first = next((one for one in conversation.messages if one["role"] == "user"), conversation.messages[0])
+        raise RecipeError(f"Conversation {record + 1}, {first['content'][:40]!r}: {str(error).rstrip('.')}.") from None
+
+
+def end_token(tokenizer: Any) -> int:
+    if tokenizer.eos_token_id is None:
+        raise RecipeError("The tokenizer has no end token to close a text with.")
+    return int(tokenizer.eos_token_id)
 
 
 def with_one_start(tokenizer: Any, tokens: list[int]) -> list[int]:
     """A text may spell out the start token that the tokenizer adds."""
     return tokens[1:] if tokens[:2] == [tokenizer.bos_token_id] * 2 else tokens
-
-
-def _as_messages(cell: Any, role: str) -> list[Message]:
-    return [{"role": role, "content": cell}] if cell and isinstance(cell, str) else list(cell or [])
-
-
-def render(tokenizer: Any, messages: list[Message], *, to_be_answered: bool = False) -> str:
-    if not tokenizer.chat_template:
-        raise RecipeError(
-            "This tokenizer has no chat template. Use an instruction-tuned model, or name its tokenizer with"
-            " `--data.tokenizer_name_or_path`."
-        )
-    try:
-        return str(tokenizer.apply_chat_template(messages, add_generation_prompt=to_be_answered, tokenize=False))
-    except (TemplateError, TypeError) as error:
-        start = messages[0]["content"][:40]
-        raise RecipeError(f"The chat template refuses the conversation that starts with {start!r}: {error}") from None
-
-
-def tokens_and_labels(
-    tokenizer: Any, messages: list[Message], limit: int, first_trained: int = 0
-) -> tuple[list[int], list[int]]:
-    """A token is its own label within an assistant's turn and at its end. It gives more than `limit` if there are."""
-    text = render(tokenizer, messages)
-    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant" and at >= first_trained]
-    encoded = tokenizer(
-        text[: limit * _LONGEST_TOKEN], add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    tokens, labels = list(encoded.input_ids), [IGNORED] * len(encoded.input_ids)
-    starts, ends = zip(*encoded.offset_mapping, strict=True)
-    added = tokenizer.added_tokens_decoder
-    for turn in turns:
-        start, end = _span(tokenizer, messages, turn, text)
-        first, after = bisect_right(ends, start), bisect_left(starts, end)
-        if first > limit:
-            break
-        closing = after
-        while (
-            closing < len(tokens) and tokens[closing] not in added and not text[starts[closing] : ends[closing]].strip()
-        ):
-            closing += 1
-        if closing == len(tokens) and tokenizer.eos_token_id is not None:  # the template ends it with nothing
-            tokens.append(tokenizer.eos_token_id)
-            labels.append(IGNORED)
-        is_closed = closing < len(tokens) and tokens[closing] in added
-        last = closing + 1 if is_closed else max(closing, after + 1)
-        labels[first:last] = tokens[first:last]
-    return tokens, labels
-
-
-def _span(tokenizer: Any, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-    """Where the text differs from that of the same conversation with a marker as this turn."""
-    marked = render(tokenizer, [*messages[:turn], {"role": "assistant", "content": _MARKER}, *messages[turn + 1 :]])
-    start = _shared_start(text, marked)
-    return start, len(text) - _shared_start(text[start:][::-1], marked[start:][::-1])
-
-
-def _shared_start(first: str, second: str) -> int:
-    return bisect_left(range(1, len(first) + 1), True, key=lambda length: first[:length] != second[:length])

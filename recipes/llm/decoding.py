@@ -15,6 +15,7 @@ from transformers import DynamicCache, PreTrainedModel
 from lightning_hpu.data import LengthBuckets
 
 from ..common.generation import (
+    Answer,
     KeyValueCache,
     Settings,
     SpeedUp,
@@ -36,6 +37,8 @@ from .architecture import (
 
 # One prompt this short cannot keep a device busy, so several are read together, ahead of their turn.
 _SHORT_PROMPT, _READ_TOGETHER = 256, 4
+# PyTorch uses 32 bits of a seed. Steps of the golden ratio keep a prompt's samples far from its neighbours' there.
+_SEEDS_PER_RUN, _SEEDS_PER_SAMPLE = 1_000_003, 0x9E3779B1
 
 
 class Request(NamedTuple):
@@ -46,8 +49,12 @@ class Request(NamedTuple):
 
 
 @dataclass
-class _Running:
+class _Job:
+    """What one slot works on: one sample of a prompt, or all of its beams."""
+
     request: Request
+    sample: int
+    row: int  # among the prompts that were read with it
     steps: int = 0
 
     @property
@@ -60,12 +67,12 @@ class Generator:
     """The tokens of `model.generate`, as for each prompt alone. The model is in eval mode, and on its device.
 
     Args:
-        batch_size: The prompts in progress at once.
+        batch_size: The prompts in progress at once. Each sample of a prompt counts as one.
         max_length: The most tokens of a prompt and its continuation. The cache is allocated once, at this size.
         bucket_size: Prompts are padded to, and attention reads, 1, 2, 3, 4, 6, 8, 12... times this many tokens.
         seed: For sampling.
         speed_up: An HPU strategy's method of that name, or `cuda_graph`.
-        stop: Given a row's new tokens so far, how many of them to end it with, or None to go on.
+        stop: Given a row's new tokens so far, how many of them to end it with, or None to go on. Not with beams.
         overrides: Settings in place of those in `model.generation_config`.
     """
 
@@ -85,6 +92,8 @@ class Generator:
         if min(batch_size, max_length, bucket_size) < 1:
             raise ValueError("`batch_size`, `max_length` and `bucket_size` must be at least 1.")
         self.settings = Settings.of(model.generation_config, **overrides)
+        if stop and self.settings.num_beams > 1:
+            raise ValueError("Texts that end a continuation are not offered with beams.")
         size = -(-max_length // bucket_size) * bucket_size
         self._size = min(size, context_length(model.config) or size)
         if max_length > self._size:
@@ -103,12 +112,17 @@ class Generator:
             for window in self._buckets.sizes
         }
         self._read: list[Tensor] = []  # the logits, keys and values of the last prompts read
-        self._ready: dict[int, Request] = {}  # those that wait for a slot, by their row in that
-        self._running: dict[int, _Running] = {}  # by slot
+        self._ready: deque[_Job] = deque()  # those that wait for a slot
+        self._running: dict[int, _Job] = {}  # by slot
+        self._ended: dict[int, dict[int, list[Answer]]] = {}  # by position and sample, until a prompt has them all
         self._unchecked_steps = 0
 
     def __call__(self, prompts: Sequence[Sequence[int]], max_new_tokens: int | Sequence[int]) -> list[list[int]]:
-        """Each prompt's new tokens, the end token included."""
+        """Give each prompt's new tokens, the end token included. Its `num_return_sequences` follow one another."""
+        return [answer.tokens for answers in self.answers(prompts, max_new_tokens) for answer in answers]
+
+    def answers(self, prompts: Sequence[Sequence[int]], max_new_tokens: int | Sequence[int]) -> list[list[Answer]]:
+        """Give each prompt's `num_return_sequences` answers, with the log-probabilities of their tokens."""
         budgets = [max_new_tokens] * len(prompts) if isinstance(max_new_tokens, int) else max_new_tokens
         requests = [Request(index, *pair) for index, pair in enumerate(zip(prompts, budgets, strict=True))]
         # The longest outputs first, so that the batch is full to the end.
@@ -116,8 +130,8 @@ class Generator:
         return [results[position] for position in range(len(prompts))]
 
     @torch.no_grad()
-    def stream(self, requests: Iterable[Request], *, drain: bool = True) -> Iterator[tuple[int, list[int]]]:
-        """Positions and new tokens as they end. Without `drain`, what is in progress waits for the next call."""
+    def stream(self, requests: Iterable[Request], *, drain: bool = True) -> Iterator[tuple[int, list[Answer]]]:
+        """Yield positions and answers as they end. Without `drain`, what is in progress waits for the next call."""
         waiting = deque(map(self._checked, requests))
         while waiting or self._ready or (drain and self._running):
             if self._running:
@@ -151,35 +165,42 @@ class Generator:
     def _read_ahead(self, waiting: deque[Request]) -> None:
         sizes = [self._buckets.fit(len(one.prompt)) for one in itertools.islice(waiting, _READ_TOGETHER)]
         together = sizes == [sizes[0]] * _READ_TOGETHER and sizes[0] <= _SHORT_PROMPT
-        self._ready = {row: waiting.popleft() for row in range(_READ_TOGETHER if together else 1)}
-        prompts = [one.prompt for one in self._ready.values()]
+        requests = [waiting.popleft() for _ in range(_READ_TOGETHER if together else 1)]
+        samples = range(self.settings.slots_per_prompt)  # they share one reading of their prompt
+        self._ready.extend(_Job(one, sample, row) for row, one in enumerate(requests) for sample in samples)
+        prompts = [one.prompt for one in requests]
         input_ids, last = self._buckets.pad(prompts).long(), torch.tensor([len(prompt) - 1 for prompt in prompts])
         self._read = self._prefill(input_ids.to(self._device), last.to(self._device))
 
     def _admit(self) -> None:
         """Move prompts that have been read into free slots: a whole group or one, since each count is a shape."""
         free = [slot for slot in range(self._batch_size) if slot not in self._running]
-        rows = list(self._ready)[: _READ_TOGETHER if min(len(free), len(self._ready)) == _READ_TOGETHER else 1]
-        admitted = {slot: self._ready.pop(row) for slot, row in zip(free, rows, strict=False)}
-        positions, prompts, budgets = zip(*admitted.values(), strict=True)
+        group = len(self._read[0])
+        jobs = [self._ready.popleft() for _ in range(group if min(len(free), len(self._ready)) >= group else 1)]
+        admitted = dict(zip(free, jobs, strict=False))
+        _, prompts, budgets = zip(*(job.request for job in jobs), strict=True)
+        seeds = [self._seed * _SEEDS_PER_RUN + job.request.position + job.sample * _SEEDS_PER_SAMPLE for job in jobs]
+        rows = [job.row for job in jobs]
         slots, index = (torch.tensor(numbers).to(self._device) for numbers in (list(admitted), rows))
         logits, *prefilled = (tensor.index_select(0, index) for tensor in self._read)
         self._cache.admit(slots, prefilled)
-        self._search.admit(slots, prompts, budgets, [self._seed * 1_000_003 + at for at in positions], logits)
-        self._running |= {slot: _Running(request) for slot, request in admitted.items()}
+        self._search.admit(slots, prompts, budgets, seeds, logits)
+        self._running |= admitted
 
-    def _collect(self) -> list[tuple[int, list[int]]]:
-        done = self._search.done.cpu().flatten().tolist()
-        if not (slots := [slot for slot in self._running if done[slot] or self._stop]):
-            return []
-        tokens, length = self._search.best()
-        ended = []
-        for slot, (end, *row) in zip(slots, torch.cat([length, tokens], 1).cpu()[slots].tolist(), strict=True):
-            new = row[len(self._running[slot].request.prompt) : end]
-            count = self._stop(new) if self._stop else None
-            if done[slot] or count:  # a row that only the host has ended runs idle until its slot is refilled
-                ended.append((self._running.pop(slot).request.position, new[:count]))
-        return ended
+    def _collect(self) -> list[tuple[int, list[Answer]]]:
+        """Free the slots that have ended, and return the prompts that now have all their answers."""
+        complete = []
+        for slot, done, answers in self._search.fetch(self._running, unfinished=self._stop is not None):
+            count = self._stop(answers[0].tokens) if self._stop else None
+            if not (done or count):
+                continue
+            job = self._running.pop(slot)  # a row that only the host has ended runs idle until its slot is refilled
+            ended = self._ended.setdefault(position := job.request.position, {})
+            ended[job.sample] = [Answer(one.tokens[:count], one.log_probabilities[:count]) for one in answers]
+            if len(ended) == self.settings.slots_per_prompt:
+                del self._ended[position]
+                complete.append((position, [answer for sample in sorted(ended) for answer in ended[sample]]))
+        return complete
 
     def _read_prompts(self, input_ids: Tensor, last: Tensor) -> list[Tensor]:
         # Padding is on the right, where no real token looks, so it needs no mask.

@@ -1,29 +1,23 @@
-import copy
-import itertools
-import json
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
-from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from torch import Tensor
 from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
 from lightning_hpu.utilities import gather_state_dict, quantize_to_fp8
 
-from ..common._internals import use_experts
+from ..common import vocabulary
 from ..common.data.cache import Sample
 from ..common.errors import RecipeError
-from ..common.generation import cuda_graph
 from ..common.module import RecipeModule
-from . import architecture, latency, lora
+from . import architecture
 from . import tensor_parallel as parallel
-from .decoding import Generator, Request
+from .answering import Answerer
+from .checks import NEEDS_FILES
 from .loss import causal_losses
-from .stopping import StopStrings, before_first
+from .model_files import ModelFiles
 
 _TRUE_DTYPES = {"bf16-true": torch.bfloat16, "16-true": torch.float16}
 
@@ -47,7 +41,9 @@ class LLMModule(RecipeModule):
         lora_alpha: Adapters are scaled by this over their rank.
         lora_dropout: The share of an adapter's inputs that is dropped in training.
         lora_targets: The layers that get adapters, such as `[q_proj, v_proj]`. By default, all but the head.
+        lora_embeddings: Train the embedding and the head too. By default, if answers have tokens that are new to them.
         merge_lora: Export a plain model with the adapters merged in. If not, export the adapters alone.
+        vocab_size: Grow the embedding and the head to so many tokens. `fit` does so itself if its data needs it.
     """
 
     def __init__(
@@ -67,7 +63,9 @@ class LLMModule(RecipeModule):
         lora_alpha: float = 16,
         lora_dropout: float = 0.0,
         lora_targets: list[str] | None = None,
+        lora_embeddings: bool | None = None,
         merge_lora: bool = True,
+        vocab_size: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model_name_or_path, **kwargs)
@@ -93,9 +91,10 @@ class LLMModule(RecipeModule):
         self.max_new_tokens, self.bucket_size, self.latency_runs = max_new_tokens, bucket_size, latency_runs
         self.tensor_parallel, self.lora_rank, self.lora_alpha = tensor_parallel, lora_rank, lora_alpha
         self.lora_dropout, self.lora_targets, self.merge_lora = lora_dropout, lora_targets, merge_lora
-        self.fp8_weights = fp8_weights
+        self.fp8_weights, self.vocab_size, self.lora_embeddings = fp8_weights, vocab_size, lora_embeddings
+        self.files = ModelFiles(self)
         self._buffers_as_loaded: dict[str, Tensor] = {}
-        self._generator: Generator | None = None
+        self._answerer: Answerer | None = None
 
     @property
     def causal_model(self) -> Any:
@@ -106,23 +105,19 @@ class LLMModule(RecipeModule):
     def _has_adapters(self) -> bool:
         return hasattr(self.model, "get_base_model")
 
-    @cached_property
-    def adapter_config(self) -> Any:
-        """None unless `model_name_or_path` is an adapter."""
-        return lora.read_config(str(self.model_name_or_path))
-
     @property
-    def base_name(self) -> Any:
-        return self.adapter_config.base_model_name_or_path if self.adapter_config else self.model_name_or_path
-
-    @cached_property
     def base_config(self) -> Any:
-        return AutoConfig.from_pretrained(self.base_name, trust_remote_code=self.trust_remote_code)
+        """The config of the model, or of the model that its adapter is for."""
+        return self.files.base_config
 
     @property
     def tokenizer_name(self) -> Any:
-        has_own = Path(str(self.model_name_or_path), "tokenizer_config.json").exists()
-        return self.model_name_or_path if has_own else self.base_name
+        adapter = self.files.adapter
+        return self.model_name_or_path if adapter and adapter.has_tokenizer else self.files.base_name
+
+    @property
+    def runs_on_card(self) -> bool:
+        return self._trainer is not None and self._trainer.strategy.root_device.type == "hpu"
 
     @property
     def loads_late(self) -> bool:
@@ -130,34 +125,41 @@ class LLMModule(RecipeModule):
         return self.tensor_parallel > 1 or self.fp8_weights
 
     @override
+    def setup(self, stage: str) -> None:
+        if self.files.adapter:
+            self.files.adapter.check_use(trains=stage == "fit", shards=self.shards_weights)
+        if stage != "fit":
+            return
+        self._keep_adapter_apart()
+        export = Path(self.trainer.default_root_dir, "model")
+        if (self.files.adapter or self.lora_rank) and export.resolve() == Path(self.files.base_name).resolve():
+            raise RecipeError(f"This run would replace {export}, which its adapter needs. Pass another `--output_dir`.")
+
+    def _keep_adapter_apart(self) -> None:
+        """Drop a model that has its adapter merged in, since training and checkpoints need the adapter itself."""
+        self.files.keeps_adapter = True
+        if self.files.is_merged:
+            self.model, self.files.is_merged = None, False
+
+    @override
     def configure_model(self) -> None:
         if not self.loads_late:
             super().configure_model()
 
     @override
-    def build_model(self) -> nn.Module:
-        config = self.adapter_config
-        is_trainable = config is not None and lora.is_plain(config)
-        model = self._load(self._weight_dtype, merges=not is_trainable)
+    def build_model(self) -> Any:
+        whole = self.files.build(self._weight_dtype, self._trainer.state.fn if self._trainer else None)
+        model = whole.get_base_model() if hasattr(whole, "get_base_model") else whole
         self._buffers_as_loaded = {name: b for name, b in model.named_buffers() if b.dtype == torch.float32}
-        if self.gradient_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
-        if is_trainable:
-            return lora.add_adapters(model, copy.deepcopy(config), self.model_name_or_path)
-        if self.lora_rank:
-            config = lora.new_config(model, self.lora_rank, self.lora_alpha, self.lora_dropout, self.lora_targets)
-            return lora.add_adapters(model, config)
-        return model
+        return whole
 
-    def _load(self, dtype: torch.dtype | str, *, merges: bool = True) -> Any:
-        model = AutoModelForCausalLM.from_pretrained(self.base_name, **self.loading | {"dtype": dtype})
-        architecture.require_supported(model)
-        if self.adapter_config and merges:
-            model = lora.merged(model, str(self.model_name_or_path))
-        if self._trainer and self._trainer.strategy.root_device.type == "hpu":
-            for config in architecture.configs_of_experts(model):
-                use_experts(config, architecture.STATIC_EXPERTS)
-        return model
+    def continue_from(self, checkpoint: dict[str, Any]) -> None:
+        """Train the embedding and the head only if the checkpoint's run did, since its optimizer's state must fit."""
+        did = bool(checkpoint.get("hyper_parameters", {}).get("lora_embeddings"))
+        if self._has_adapters and did != bool(self.lora_embeddings):
+            for table in vocabulary.tables(self.causal_model):
+                table.requires_grad_(did)
+        self.lora_embeddings = did
 
     @property
     def _weight_dtype(self) -> torch.dtype:
@@ -178,22 +180,27 @@ class LLMModule(RecipeModule):
             return
         state = gather_state_dict(self.model)
         if self.trainer.is_global_zero:
-            adapter = Path(folder, "adapter" if self.merge_lora else "")
-            lora.save_adapter(self.model, state, adapter)
-            if self.merge_lora:
-                lora.save_merged(self.model, state, Path(folder))
-            for home in {adapter, Path(folder)}:
-                self.datamodule.tokenizer.save_pretrained(home)
+            self.files.save_adapted(state, Path(folder), self._weight_dtype)
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         for name in self._frozen():
             checkpoint["state_dict"].pop(name, None)
+        checkpoint["hyper_parameters"] = {**checkpoint["hyper_parameters"], "lora_embeddings": self.lora_embeddings}
+        if self.files.has_grown:  # the data that it is next loaded with may not tell
+            rows = vocabulary.size(self.causal_model)
+            checkpoint["hyper_parameters"]["vocab_size"] = rows
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.loads_late:
+            raise RecipeError(NEEDS_FILES)
         super().on_load_checkpoint(checkpoint)
+        if self.files.is_merged:
+            self._keep_adapter_apart()
+            self.configure_model()
+        self.continue_from(checkpoint)
         if "state_dict" in checkpoint:
             checkpoint["state_dict"].update({**self._frozen(), **checkpoint["state_dict"]})
 
@@ -207,10 +214,10 @@ class LLMModule(RecipeModule):
     @override
     def on_fit_start(self) -> None:
         self._undo_rounding()
-        if not architecture.takes_positions(self.causal_model):
-            rank_zero_info(
-                "This model takes no mask: a document sees those before it in its row. Conversations do not."
-            )
+        if hasattr(data := self.datamodule, "end_tokens"):  # the export must stop where it learns to
+            config = self.causal_model.generation_config
+            ends = data.end_tokens("train", config)
+            config.eos_token_id = ends if len(ends) > 1 else ends[0]
 
     @override
     def losses(self, batch: StaticBatch) -> tuple[Tensor, Tensor]:
@@ -225,6 +232,13 @@ class LLMModule(RecipeModule):
         return causal_losses(model, inputs, batch.data["labels"])
 
     @override
+    def test_step(self, batch: StaticBatch, batch_idx: int) -> Any:
+        """Tally the loss, and return that of each token."""
+        losses, counts = self.losses(batch)
+        self.tally("loss", batch, losses, counts)
+        return losses
+
+    @override
     def scores(self, averages: dict[str, float]) -> dict[str, float]:
         return averages | {"perplexity": torch.tensor(averages["loss"]).exp().item()}
 
@@ -232,30 +246,15 @@ class LLMModule(RecipeModule):
 
     @override
     def on_predict_start(self) -> None:
-        device, data = self.trainer.strategy.root_device, self.datamodule
         if self.loads_late:
             with torch.inference_mode(False):
-                self.model = self._load_for_generation(device)
+                self.model = self._load_for_generation(self.trainer.strategy.root_device)
         self._undo_rounding()
-        try:
-            self._generator = Generator(
-                self.causal_model,
-                batch_size=data.batch_size if self.latency_runs else min(data.batch_size, len(data.prompt_lengths)),
-                max_length=int(data.prompt_lengths.max()) + self.max_new_tokens,
-                bucket_size=self.bucket_size,
-                seed=data.seed,
-                stop=StopStrings(data.tokenizer, self.stop) if self.stop else None,
-                # DeepSpeed rules out CUDA graphs for a split model.
-                speed_up=cuda_graph if device.type == "cuda" and self.tensor_parallel == 1 else self.speed_up,
-                **self.generation,
-            )
-        except ValueError as error:
-            raise RecipeError(f"{error} See `--model.generation`.") from error
-        self._in_progress: dict[int, Sample] = {}
+        self._answerer = Answerer(self)
 
     def _load_for_generation(self, device: torch.device) -> Any:
         """Its weights are views of the mapped files, so only what this rank keeps of them is ever read."""
-        model = self._load("auto").eval()
+        model = self.files.load_merged().eval()
         if self.tensor_parallel > 1:
             parallel.split(model, self.tensor_parallel, device, self._weight_dtype)
         if self.fp8_weights:
@@ -270,30 +269,13 @@ class LLMModule(RecipeModule):
 
     @override
     def predict_step(self, batch: list[Sample], batch_idx: int) -> dict[int, dict[str, Any]]:
-        """Start these prompts as rows come free, and return whichever have ended meanwhile, by input position."""
-        assert self._generator is not None
-        rows = [row for row in batch if row["position"] not in self.datamodule.finished]
-        self._in_progress |= {row["position"]: row for row in rows}
-        requests = [Request(row["position"], row["input_ids"].tolist(), self.max_new_tokens) for row in rows]
-        ended = self._generator.stream(requests, drain=batch_idx + 1 >= self.trainer.num_predict_batches[0])
-        results = {position: self._record(self._in_progress.pop(position), tokens) for position, tokens in ended}
-        return {} if self.global_rank % self.tensor_parallel else results
-
-    def _record(self, row: Sample, tokens: list[int]) -> dict[str, Any]:
-        assert self._generator is not None
-        text = tokens[:-1] if tokens[-1] in self._generator.settings.eos_token_id else tokens
-        prediction = before_first(self.datamodule.tokenizer.decode(text, skip_special_tokens=True), self.stop)
-        given = json.loads(row["given"]) if "given" in row else {"prompt": row["prompt"]}
-        return {**given, "prediction": prediction, "new_tokens": len(tokens)}
+        assert self._answerer is not None
+        return self._answerer.answer(batch, batch_idx)
 
     @override
     def on_predict_end(self) -> None:
-        if self.latency_runs and self._generator is not None:
-            first = self.datamodule.samples("predict")[: self.datamodule.batch_size]["input_ids"]
-            prompts = list(itertools.islice(itertools.cycle(first), self.datamodule.batch_size))
-            with self.trainer.precision_plugin.predict_step_context():
-                runs, devices = self.latency_runs, self.tensor_parallel
-                self.summary |= latency.measure(self._generator, prompts, self.max_new_tokens, runs, devices)
-        self._generator = None
+        if self._answerer is not None:
+            self.summary |= self._answerer.latency()
+        self._answerer = None
         if self.loads_late:
             self.model = None  # or Lightning would copy it back to the host

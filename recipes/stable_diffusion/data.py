@@ -13,7 +13,7 @@ from lightning_hpu.data import StaticLoader
 
 from ..common.data import sources as text_sources
 from ..common.data.cache import cached_samples
-from ..common.data.formats import Columns
+from ..common.data.columns import Columns
 from ..common.data.module import Split, TextDataModule
 from ..common.data.records import Record
 from ..common.data.sources import Source
@@ -106,7 +106,9 @@ class StableDiffusionDataModule(TextDataModule):
         if split == "predict":
             return super().source(split)
         if paths := self._files[split]:
-            return sources.from_paths([paths] if isinstance(paths, str) else paths, self._layout)
+            return sources.from_paths(
+                f"--data.{split}_file", [paths] if isinstance(paths, str) else paths, self._layout
+            )
         if self._hub_names:
             return sources.from_hub(self._hub_names, self.split_name(split), self._layout)
         has_images = any(paths for name, paths in self._files.items() if name != "predict")
@@ -131,8 +133,8 @@ class StableDiffusionDataModule(TextDataModule):
         return CaptionedImages(table, source.open) if isinstance(source, sources.ImageSource) else table
 
     @override
-    def kept_columns(self) -> Iterator[dict[str, Any]]:
-        rows = super().kept_columns()
+    def kept_columns(self, split: Split = "predict") -> Iterator[dict[str, Any]]:
+        rows = super().kept_columns(split)
         return (row for row in rows for _ in range(self.images_per_prompt))
 
     def texts(self, split: Split) -> Iterable[str]:

@@ -1,5 +1,6 @@
 """What differs between SD 1.x and 2.x, SDXL and SD3: how text becomes conditioning, and how the denoiser takes it."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -18,8 +19,6 @@ from .numerics import float32
 # `tokens` [batch, length, width] and, from SDXL on, `pooled` [batch, width].
 Text = dict[str, Tensor]
 
-_T5_TOKENS = 256
-
 
 class Family:
     """A pipeline of SD 1.x or 2.x, taken apart.
@@ -29,8 +28,6 @@ class Family:
 
     denoiser_name = "unet"
     is_flow = False
-    num_inference_steps = 50
-    guidance_scale = 7.5
 
     def __init__(self, pipeline: Any) -> None:
         self.pipeline = pipeline
@@ -41,6 +38,10 @@ class Family:
         self._is_vae_exact = False
         for part in self.frozen_parts():
             part.requires_grad_(False).eval()
+
+    def default(self, argument: str) -> Any:
+        """Return the value that a call of the pipeline takes for an argument that is left out."""
+        return inspect.signature(self.pipeline.__call__).parameters[argument].default
 
     def text_encoders(self) -> list[tuple[Any, Any, int]]:
         """Each encoder with its tokenizer and its number of tokens."""
@@ -162,8 +163,6 @@ class Family:
 
 
 class XLFamily(Family):
-    guidance_scale = 5.0
-
     def _run_encoder(self, encoder: Any, tokens: Any) -> Any:
         return encoder(self.upload(tokens.input_ids), output_hidden_states=True)
 
@@ -189,12 +188,10 @@ class XLFamily(Family):
 class SD3Family(Family):
     denoiser_name = "transformer"
     is_flow = True
-    num_inference_steps = 28
-    guidance_scale = 7.0
 
     def text_encoders(self) -> list[tuple[Any, Any, int]]:
         t5, tokenizer = self.pipeline.text_encoder_3, self.pipeline.tokenizer_3
-        return super().text_encoders() + ([] if t5 is None else [(t5, tokenizer, _T5_TOKENS)])
+        return super().text_encoders() + ([] if t5 is None else [(t5, tokenizer, self.default("max_sequence_length"))])
 
     def _run_encoder(self, encoder: Any, tokens: Any) -> Any:
         return encoder(self.upload(tokens.input_ids), output_hidden_states=encoder is not self.pipeline.text_encoder_3)
@@ -202,7 +199,8 @@ class SD3Family(Family):
     def _join(self, outputs: list[Any], texts: Sequence[str]) -> Text:
         clips, width = outputs[:2], self.denoiser.config.joint_attention_dim
         clip = torch.cat([out.hidden_states[-2] for out in clips], dim=-1)
-        t5 = outputs[2].last_hidden_state if outputs[2:] else clip.new_zeros(len(texts), _T5_TOKENS, width)
+        shape = len(texts), self.default("max_sequence_length"), width
+        t5 = outputs[2].last_hidden_state if outputs[2:] else clip.new_zeros(shape)
         return {
             "tokens": torch.cat([F.pad(clip, (0, width - clip.shape[-1])), t5], dim=1),
             "pooled": torch.cat([out.text_embeds for out in clips], dim=-1),

@@ -15,7 +15,7 @@ from lightning_hpu.utilities import gather_state_dict
 from ..common.arguments import plain
 from ..common.errors import RecipeError
 from ..common.module import RecipeModule
-from . import digits, pictures, pipelines
+from . import digits, lora, pictures, pipelines
 from .data import StableDiffusionDataModule
 from .families import Family, Text
 from .numerics import keep_timesteps_exact
@@ -23,6 +23,7 @@ from .objective import Objective
 from .sampling import Sampler, SchedulerName, choose_scheduler
 
 _SAMPLE_IMAGES = 4
+_WEIGHTS = {"state_dict", "current_model_state"}  # in a checkpoint; `WeightAveraging` adds the second
 
 
 class StableDiffusionModule(RecipeModule):
@@ -32,7 +33,8 @@ class StableDiffusionModule(RecipeModule):
 
     Args:
         variant: Which of a checkpoint's weight files to read, such as fp16.
-        lora_weights: LoRA weights to merge into the model: a folder, a file or a hub name.
+        lora_weights: LoRA weights to merge into the model: a folder, a file or a hub name, or a list of them.
+        lora_scale: Their strength: one number, or one for each.
         height: Of the images, in training and in generation. By default, the checkpoint's.
         width: Likewise.
         scheduler: By default, the checkpoint's.
@@ -57,7 +59,8 @@ class StableDiffusionModule(RecipeModule):
         model_name_or_path: str | None = None,
         *,
         variant: str | None = None,
-        lora_weights: str | None = None,
+        lora_weights: str | list[str] | None = None,
+        lora_scale: float | list[float] = 1.0,
         height: int | None = None,
         width: int | None = None,
         scheduler: SchedulerName | None = None,
@@ -94,6 +97,7 @@ class StableDiffusionModule(RecipeModule):
         if (lora_alpha or lora_targets) and not lora_rank:
             raise RecipeError("`--model.lora_alpha` and `lora_targets` need `--model.lora_rank`.")
         self.variant, self.lora_weights, self.height, self.width = variant, plain(lora_weights), height, width
+        self._loras = lora.pair_up(self.lora_weights, lora_scale)
         self.scheduler, self.num_inference_steps, self.guidance_scale = scheduler, num_inference_steps, guidance_scale
         self.negative_prompt, self.safety_checker, self.sample_prompts = negative_prompt, safety_checker, sample_prompts
         self.from_scratch, self.config_changes, self.snr_gamma = from_scratch, config or {}, snr_gamma
@@ -111,10 +115,10 @@ class StableDiffusionModule(RecipeModule):
 
     @cached_property
     def family(self) -> Family:
-        pipeline = self.load_pipeline()
-        if self.lora_weights:
-            pipelines.merge_lora(pipeline, self.lora_weights)
-        return pipelines.take_apart(pipeline)
+        located = [(one, lora.locate(one)) for one in self._loras]  # first, since the model takes long to load
+        family = pipelines.take_apart(self.load_pipeline())
+        lora.merge(family, located)
+        return family
 
     @cached_property
     def size(self) -> tuple[int, int]:
@@ -136,8 +140,8 @@ class StableDiffusionModule(RecipeModule):
             family,
             choose_scheduler(family, self.scheduler),
             size=self.size,
-            steps=self.num_inference_steps or family.num_inference_steps,
-            guidance=family.guidance_scale if self.guidance_scale is None else self.guidance_scale,
+            steps=self.num_inference_steps or family.default("num_inference_steps"),
+            guidance=family.default("guidance_scale") if self.guidance_scale is None else self.guidance_scale,
         )
         if self.model is None:
             self.model = self.build_model().train()
@@ -155,7 +159,7 @@ class StableDiffusionModule(RecipeModule):
         keep_timesteps_exact(denoiser)
         denoiser.requires_grad_(True)
         if self.lora_rank:
-            pipelines.add_lora(self.family, self.lora_rank, self.lora_alpha, self.lora_targets)
+            lora.add_new(self.family, self.lora_rank, self.lora_alpha, self.lora_targets)
         if self.gradient_checkpointing:
             denoiser.enable_gradient_checkpointing()
         return denoiser
@@ -208,22 +212,22 @@ class StableDiffusionModule(RecipeModule):
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self.lora_rank and "state_dict" in checkpoint:
-            checkpoint["state_dict"] = {name: w for name, w in checkpoint["state_dict"].items() if ".lora_" in name}
+        for key in _WEIGHTS & checkpoint.keys() if self.lora_rank else ():
+            checkpoint[key] = {name: weight for name, weight in checkpoint[key].items() if ".lora_" in name}
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if self.lora_rank and "state_dict" in checkpoint:
+        for key in _WEIGHTS & checkpoint.keys() if self.lora_rank else ():
             frozen = {name: weight for name, weight in self.state_dict().items() if ".lora_" not in name}
-            checkpoint["state_dict"] = frozen | checkpoint["state_dict"]
+            checkpoint[key] = frozen | checkpoint[key]
 
     @override
     def export(self, folder: str | Path) -> None:
         """Write the pipeline, or the LoRA weights alone. Call it on every rank."""
         weights = gather_state_dict(self.model)
         if self.trainer.is_global_zero:
-            (pipelines.save_lora if self.lora_rank else pipelines.save_pipeline)(self.family, weights, Path(folder))
+            (lora.save if self.lora_rank else pipelines.save_pipeline)(self.family, weights, Path(folder))
 
     # Generation
 

@@ -7,7 +7,6 @@ with a row per noise level, describes any of them.
 from collections.abc import Sequence
 
 import torch
-from diffusers import DDPMScheduler
 from torch import Tensor
 
 from ..common.errors import RecipeError
@@ -50,8 +49,13 @@ class Objective:
 
 
 def _diffusion_levels(family: Family, snr_gamma: float | None) -> Tensor:
-    schedule = DDPMScheduler.from_config(family.pipeline.scheduler.config)
-    kind, power = schedule.config.prediction_type, schedule.alphas_cumprod
+    scheduler = family.pipeline.scheduler
+    if not hasattr(scheduler, "betas"):
+        raise RecipeError(
+            f"The checkpoint's {type(scheduler).__name__} has no table of betas, which training a UNet needs."
+            " Choose a checkpoint that has one, as those of SD and SDXL do."
+        )
+    kind, power = scheduler.config.prediction_type, (1 - scheduler.betas).cumprod(0)
     signal, noise, snr = power.sqrt(), (1 - power).sqrt(), power / (1 - power)
     zero, one = torch.zeros_like(power), torch.ones_like(power)
     capped = snr.clamp(max=snr_gamma or torch.inf)

@@ -1,4 +1,4 @@
-"""Reading and writing Diffusers' folders and LoRA weights."""
+"""Reading and writing Diffusers' folders."""
 
 import copy
 import os
@@ -9,16 +9,12 @@ from unittest.mock import patch
 import diffusers
 import torch
 from diffusers import DiffusionPipeline
-from peft import LoraConfig
-from peft.utils import get_peft_model_state_dict
 from torch import Tensor
 
 from ..common._internals import config_keys
 from ..common.errors import RecipeError
+from . import lora
 from .families import FAMILIES, Family
-
-_LORA_FILE = "pytorch_lora_weights.safetensors"
-_ATTENTION = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_v_proj", "to_add_out"]
 
 
 def load_pipeline(source: str, *, new_denoiser: dict[str, Any] | None = None, **options: Any) -> Any:
@@ -29,7 +25,8 @@ def load_pipeline(source: str, *, new_denoiser: dict[str, Any] | None = None, **
             f"{source} is one file, and this recipe reads Diffusers' folders. Convert it with your pipeline class's"
             " `from_single_file(FILE).save_pretrained(FOLDER)`."
         )
-    if (folder / _LORA_FILE).is_file() and not (folder / DiffusionPipeline.config_name).exists():
+    has_lora = any((folder / name).is_file() for name in (lora.DIFFUSERS_FILE, lora.PEFT_CONFIG))
+    if has_lora and not (folder / DiffusionPipeline.config_name).exists():
         raise RecipeError(
             f"{source} holds LoRA weights alone. Pass it as `--model.lora_weights`, and the model that they were"
             " trained on as `--model.model_name_or_path`."
@@ -42,10 +39,17 @@ def load_pipeline(source: str, *, new_denoiser: dict[str, Any] | None = None, **
         config = kind.load_config(source, subfolder=family.denoiser_name)
         if unknown := sorted(new_denoiser.keys() - config_keys(kind)):
             raise RecipeError(f"`--model.config` sets {unknown}, which a {kind.__name__} does not have.")
+        if "sample_size" in new_denoiser:  # the pipeline would take a small one for a mistake in an old file
+            config.pop("_diffusers_version", None)
         parts[family.denoiser_name] = kind.from_config(config, **new_denoiser)
     # On CUDA, Transformers would download hub kernels, which are code. Diffusers cannot pass `use_kernels` on.
     with patch.dict(os.environ, USE_HUB_KERNELS="NO"):
-        return DiffusionPipeline.from_pretrained(source, **options, **parts)
+        try:
+            return DiffusionPipeline.from_pretrained(source, **options, **parts)
+        except ValueError as error:
+            if options.get("variant") and "variant" in str(error):
+                raise RecipeError(f"{source} has no weights for `--model.variant {options['variant']}`.") from None
+            raise
 
 
 def take_apart(pipeline: Any) -> Family:
@@ -63,31 +67,6 @@ def _family_named(name: str) -> type[Family]:
     if name not in FAMILIES:
         raise RecipeError(f"The checkpoint is a {name}, and this recipe runs {', '.join(FAMILIES)}.")
     return FAMILIES[name]
-
-
-def merge_lora(pipeline: Any, source: str) -> None:
-    """Add LoRA weights into the model's own, so that they cost nothing per step."""
-    pipeline.load_lora_weights(source)
-    if not pipeline.get_list_adapters():
-        raise RecipeError(f"No weight in {source} fits a {type(pipeline).__name__}. It was trained on another model.")
-    pipeline.fuse_lora()
-    pipeline.unload_lora_weights()
-
-
-def add_lora(family: Family, rank: int, alpha: float | None, targets: list[str] | None) -> None:
-    config = LoraConfig(r=rank, lora_alpha=alpha or rank, target_modules=targets or _ATTENTION)
-    family.denoiser.requires_grad_(False)
-    family.denoiser.add_adapter(config)
-
-
-def save_lora(family: Family, weights: dict[str, Tensor], folder: Path) -> None:
-    """Write the adapter among the denoiser's `weights`, with its settings, as `load_lora_weights` reads it."""
-    name, denoiser = family.denoiser_name, family.denoiser
-    options = {
-        f"{name}_lora_layers": get_peft_model_state_dict(denoiser, weights),
-        f"{name}_lora_adapter_metadata": denoiser.peft_config["default"].to_dict(),
-    }
-    family.pipeline.save_lora_weights(folder, **options)
 
 
 def save_pipeline(family: Family, weights: dict[str, Tensor], folder: Path) -> None:

@@ -38,21 +38,24 @@ _FOR_FLOW = ("flow_matching", "dpm_solver++")
 
 
 def choose_scheduler(family: Family, name: SchedulerName | None) -> Any:
-    """A scheduler for the checkpoint's noise schedule: of the named kind, or of the checkpoint's own."""
+    """Return the pipeline's own scheduler, or one of the named kind for the same noise schedule."""
     own = family.pipeline.scheduler
     if name is None:
-        return type(own).from_config(own.config)
+        return own
     offered = _FOR_FLOW if family.is_flow else [other for other in _CLASSES if other != "flow_matching"]
     if name not in offered:
         raise RecipeError(
             f"The scheduler {name!r} cannot drive a {type(family.pipeline).__name__}."
             f" Choose one of {', '.join(offered)}, or leave `--model.scheduler` out for the checkpoint's own."
         )
-    kind = getattr(diffusers, _CLASSES[name])
-    if name == "dpm_solver++" and family.is_flow:
-        flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": flow_shift(own)}
-        return kind(own.config.num_train_timesteps, **flow)
-    return kind.from_config(own.config, **_SETTINGS.get(name, {}))
+    # `from_config` passes over what the file left out, also where the pipeline has since corrected it.
+    defaults = inspect.signature(type(own).__init__).parameters
+    settings = {key: value for key, value in own.config.items() if key in defaults and value != defaults[key].default}
+    if name == "flow_matching":
+        settings["shift"] = flow_shift(own)
+    elif family.is_flow:
+        settings |= {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": flow_shift(own)}
+    return getattr(diffusers, _CLASSES[name]).from_config(own.config, **settings | _SETTINGS.get(name, {}))
 
 
 def flow_shift(scheduler: Any) -> float:

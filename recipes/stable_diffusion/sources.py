@@ -17,6 +17,7 @@ from PIL import Image
 
 from ..common.data import sources
 from ..common.data.cache import chunks
+from ..common.data.columns import note_unread
 from ..common.data.formats import FileOptions
 from ..common.data.records import Record, read_dataset, read_file
 from ..common.errors import RecipeError
@@ -26,6 +27,7 @@ from .photos import read_photo
 # Pillow cannot read the last three, but they are photos, and must not be passed over in silence.
 _PHOTOS = {
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm"),
+    *(".jpe", ".jp2", ".j2k", ".tga", ".pnm", ".psd"),
     *(".heic", ".heif", ".jxl"),
 }
 _MOST_NAMED = 10
@@ -47,13 +49,15 @@ class Layout:
     files: FileOptions
 
 
-def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
+def from_paths(option: str, paths: Sequence[str], layout: Layout) -> ImageSource:
     """Each path is a folder of images, a table that lists images, or a pattern of such paths."""
     named = [Path(path).expanduser() for path in paths]
     matches = {path: [] if path.exists() else sorted(glob.glob(str(path), recursive=True)) for path in named}
     given = [Path(match) for path in named for match in matches[path] or [str(path)]]
     if missing := [path for path in given if not path.exists()]:
-        raise RecipeError(f"{missing[0]}: there is no such folder. For a hub data set, use `--data.dataset_name`.")
+        raise RecipeError(
+            f"`{option}` {missing[0]}: there is no such folder. For a hub data set, use `--data.dataset_name`."
+        )
     notes: Counter[str] = Counter()
     records = [
         (os.path.abspath(image), caption)
@@ -66,7 +70,7 @@ def from_paths(paths: Sequence[str], layout: Layout) -> ImageSource:
         return list(records)
 
     stamps = [sources.file_identity(Path(image)) for image, _ in records if os.path.exists(image)]
-    return ImageSource(", ".join(paths), [records, stamps, astuple(layout)], read, _open_file)
+    return ImageSource(", ".join(paths), [records, notes, stamps, astuple(layout)], read, _open_file)
 
 
 def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tuple[Path, str]]:
@@ -81,6 +85,9 @@ def _in_folder(folder: Path, layout: Layout, notes: Counter[str]) -> Iterator[tu
     others = [path for path in files if path.suffix.lower() in _PHOTOS and os.path.abspath(path) not in known]
     if not listed and not others:
         raise RecipeError(f"{folder}: the folder holds no images.")
+    for path in (path for path in files if path not in tables and os.path.abspath(path) not in known):
+        if path.suffix.lower() not in (".txt", "", *_PHOTOS):
+            note_unread(notes, f"files that end in {path.suffix.lower()[:20]!r}")
     texts = {path.with_suffix(""): path for path in files if path.suffix.lower() == ".txt"}
     yield from listed
     for image in others:

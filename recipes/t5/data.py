@@ -11,7 +11,7 @@ from lightning_hpu.data import LengthBuckets, StaticLoader
 
 from ..common.data import examples, tokens
 from ..common.data.cache import Sample, column
-from ..common.data.formats import Columns
+from ..common.data.columns import Columns
 from ..common.data.module import Split, TextDataModule
 from ..common.data.records import Record
 from ..common.errors import RecipeError

@@ -46,6 +46,8 @@ class Generator:
             raise ValueError(f"`max_new_tokens` must be at least 1, but is {max_new_tokens}.")
         config: Any = model.generation_config
         self._settings = Settings.of(config, num_beams=num_beams, **overrides)
+        if self._settings.num_return_sequences > 1:
+            raise ValueError("`num_return_sequences` is not offered for T5, which writes one summary. Set it to 1.")
         self._start_token, self._pad_token = config.decoder_start_token_id, config.pad_token_id
         if self._start_token is None or self._pad_token is None:
             raise ValueError("The model's generation config must name `decoder_start_token_id` and `pad_token_id`.")

@@ -9,6 +9,7 @@ from typing_extensions import override
 
 from lightning_hpu.data import StaticBatch
 
+from ..common import adapters, vocabulary
 from ..common.errors import RecipeError
 from ..common.module import RecipeModule
 from ..common.tensors import additive_mask, token_losses
@@ -46,13 +47,25 @@ class T5Module(RecipeModule):
         self.rouge = rouge
         self._generator: Generator | None = None
 
+    @property
+    def tokenizer_name(self) -> str | None:
+        """Where the tokenizer is. It loads before the model, and an adapter often has none."""
+        adapters.refuse(self.model_name_or_path)
+        return self.model_name_or_path
+
     @override
     def build_model(self) -> nn.Module:
-        name = self.model_name_or_path
+        name, data, stage = self.model_name_or_path, self.datamodule, self._trainer and self._trainer.state.fn
+        adapters.refuse(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=self.trust_remote_code)
         if config.model_type not in _MODEL_TYPES:
             raise RecipeError(
                 f"{name} is a {config.model_type} model. This recipe trains {' and '.join(_MODEL_TYPES)}."
+            )
+        if stage and (token := vocabulary.token_beyond(config.vocab_size, data, stage)):
+            raise RecipeError(
+                f"{vocabulary.describe(token, config.vocab_size, data.tokenizer)} Use the model's own tokenizer, or"
+                " save the model after Transformers' `resize_token_embeddings`."
             )
         model = AutoModelForSeq2SeqLM.from_pretrained(name, **self.loading)
         if self.gradient_checkpointing:

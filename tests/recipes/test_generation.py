@@ -72,7 +72,9 @@ def test_settings_come_from_the_model_unless_overridden():
     ("own", "overrides", "message"),
     [
         ({"bad_words_ids": [[4]]}, {}, "from the model's generation config"),
-        ({}, {"num_return_sequences": 2}, "num_return_sequences=2` is not offered"),
+        ({}, {"num_return_sequences": 2}, "num_return_sequences=2` needs `do_sample`"),
+        ({}, {"num_return_sequences": 3, "num_beams": 2}, "at least as many beams"),
+        ({}, {"num_return_sequences": 0, "do_sample": True}, "whole number from 1"),
         ({}, {"temprature": 2}, "`temprature` is not offered"),
         ({}, {"temperature": 0.5}, "applies only to sampling"),
         ({"do_sample": True}, {"num_beams": 2}, "Sampling within a beam search"),

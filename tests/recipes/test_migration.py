@@ -11,6 +11,7 @@ import yaml
 from lightning.pytorch import Callback
 
 from lightning_hpu_recipes.common import migration
+from lightning_hpu_recipes.common.errors import RecipeError
 from tests.recipes import tiny
 
 # The paths under which releases defined or stored the classes that a Trainer's options can name.
@@ -78,8 +79,20 @@ def test_a_fit_of_format_1_goes_on_with_as_many_fewer_or_more_samples():
         torch.testing.assert_close(start.weights, dict(stored["state_dict"]), atol=0, rtol=0)
         moments = [state["exp_avg"] for state in stored["optimizer_states"][0]["state"].values()]
         torch.testing.assert_close(start.moments, moments, atol=0, rtol=0)
-        assert not migration.is_format_1(torch.load(f"{folder}/checkpoints/last.ckpt"))
+        assert torch.load(f"{folder}/checkpoints/last.ckpt")["data_version"] == 3
     torch.testing.assert_close(tiny.weights("with8"), tiny.weights("whole"), atol=0, rtol=0)
+
+
+def test_a_fit_of_format_2_goes_on_with_the_crlf_that_it_had_dropped():
+    tiny.make_model("bert")
+    tiny.make_data("bert", 4)
+    fit("out", 1)
+    Path("train.jsonl").write_text(Path("train.jsonl").read_text().replace(" w", r"\r\nw", 1))
+    with pytest.raises(RecipeError, match="had other training data"):
+        fit("out", 2, "--resume")
+    torch.save(torch.load(path := "out/checkpoints/last.ckpt") | {"data_version": 2}, path)
+    with pytest.warns(UserWarning, match="goes on with today's preparation"):
+        assert fit("out", 2, "--resume").global_step == 2
 
 
 @pytest.mark.parametrize("job", [None, "5f3a", '{"input": 7, "data_version": 1}'])

@@ -74,6 +74,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(case):
     assert read(name, content, **options) == ROWS
 
 
+def test_a_crlf_within_json_or_parquet_is_data():
+    rows = pd.DataFrame([("a\r\nb", "c\r\n")], columns=["text", "summary"])
+    for name, content in (("a.json", rows.to_json(orient="records")), ("a.parquet", rows.to_parquet())):
+        assert read(name, content) == [("a\r\nb", "c\r\n")]
+
+
 WRONG = {
     "title": ("a.csv", "Exported today\n\n" + table(), "--data.skip_rows 2"),
     "column": ("a.csv", table(header=("article", "summary")), r"no column 'text'.*'article'.*--data.text_column"),
@@ -149,7 +155,7 @@ def test_a_data_set_is_read_by_name_with_its_own_splits(caplog):
     data = T5DataModule(dataset_name="corpus", tokenizer_name_or_path="tiny", max_source_length=2)
     assert [len(data.samples(split)) for split in ("train", "validation", "test")] == [9, 3, 3]
     assert "corpus (train): 9 samples, 9 texts truncated to 2 tokens." in caplog.text
-    with pytest.raises(RecipeError, match=r"corpus: row 1 has no column 'body'"):
+    with pytest.raises(RecipeError, match=r"corpus: the header has no column 'body'"):
         T5DataModule(dataset_name="corpus", tokenizer_name_or_path="tiny", text_column="body").setup("fit")
 
 

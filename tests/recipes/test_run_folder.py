@@ -181,3 +181,10 @@ def test_paths_serve_as_arguments():
     module.export("exported")
     assert torch.load("paths.ckpt", weights_only=True)["datamodule_hyper_parameters"]["train_file"] == "train.jsonl"
     assert Path("exported/config.json").exists()
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", "ddp_spawn"])
+def test_ranks_that_would_keep_their_scores_are_refused_before_training(strategy):
+    with pytest.raises(RecipeError, match=r"`--trainer\.strategy ddp`"):
+        fit(f"--trainer.strategy={strategy}", "--trainer.devices=2")
+    assert not Path("out").exists()

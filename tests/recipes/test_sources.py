@@ -1,7 +1,9 @@
 """Which records a recipe reads, and how it joins and tokenizes them."""
 
+import importlib
 import json
 import random
+import shutil
 from pathlib import Path
 
 import datasets
@@ -11,7 +13,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
 
 from lightning_hpu_recipes.bert import BertDataModule
-from lightning_hpu_recipes.common.data import tokens
+from lightning_hpu_recipes.common.data import code, tokens
+from lightning_hpu_recipes.common.data.cache import cached_folder
 from lightning_hpu_recipes.common.data.records import list_files
 from lightning_hpu_recipes.common.errors import RecipeError
 from lightning_hpu_recipes.t5 import T5DataModule
@@ -73,6 +76,38 @@ def test_an_edit_to_a_subclass_is_not_served_from_the_cache():
         assert scope["Own"](train_file="train.jsonl", tokenizer_name_or_path="tiny", hold_out=0).samples("train")[
             0
         ] == {"n": number}
+
+
+def test_the_cache_does_not_outlive_a_change_to_the_code_that_filled_it(monkeypatch):
+    monkeypatch.syspath_prepend(".")
+    Path("own_cleaning.py").write_text("LOWER = True")
+    Path("own_data.py").write_text(
+        "from lightning_hpu_recipes.t5 import T5DataModule\nfrom own_cleaning import LOWER\n"
+        "class Own(T5DataModule): pass"
+    )
+    own = importlib.import_module("own_data").Own
+    before = code.of_subclass(own, T5DataModule)
+    Path("own_cleaning.py").write_text("LOWER = False")
+    assert code.of_subclass(own, T5DataModule) != before
+
+    shutil.copytree(code._RECIPES, "recipes")
+    monkeypatch.setattr(code, "_RECIPES", Path("recipes"))
+    monkeypatch.setattr(code, "of_recipes", code.of_recipes.__wrapped__)
+    folders = {cached_folder("key", Path.touch)}
+    for name in ("llm/chat.py", "llm/packing.py", "bert/blocks.py", "common/data/records.py"):
+        Path("recipes", name).write_text("")
+        folders.add(cached_folder("key", Path.touch))
+    assert len(folders) == 5
+
+
+def test_columns_that_are_not_read_are_named_once(caplog):
+    tiny.make_model("t5")
+    rows = [{"id": 1, "text": "w1", "summary": "w2"}, {"text": "w1", "summary": "w2", "title": "w3"}]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for _ in range(2):  # from the cache too
+        caplog.clear()
+        T5DataModule(train_file="a.jsonl", validation_file="a.jsonl", tokenizer_name_or_path="tiny").setup("fit")
+        assert [line for line in caplog.messages if "Not" in line] == ["Not read: the column 'id', the column 'title'."]
 
 
 def test_deep_nesting_is_refused_with_its_line():

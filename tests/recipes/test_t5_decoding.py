@@ -113,3 +113,9 @@ def test_sharded_ranks_stop_together():
         return bool((tokens[:, 0] == 1).all())
 
     assert fork_ranks(run, ranks=2, cards=0) == [False, True]
+
+
+@pytest.mark.parametrize("settings", [{"do_sample": True}, {"num_beams": 2}])
+def test_several_summaries_are_refused_by_name(settings):
+    with pytest.raises(ValueError, match="`num_return_sequences` is not offered for T5"):
+        Generator(tiny_t5(), max_new_tokens=4, num_return_sequences=2, **settings)

@@ -1,11 +1,8 @@
 """Keeps one checkpoint from which a stopped run goes on as if it had never stopped."""
 
-import pickle
-import zipfile
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -14,18 +11,22 @@ from typing_extensions import override
 from lightning_hpu.utilities import defer_sigterm, ends_step, find_whole, is_logging_step, replacing
 
 from .. import migration
-from ..errors import RecipeError
+from .._internals import validates_next
 
 
 class LastCheckpoint(Checkpoint):
     """Saves every so many optimizer steps, after the last one, and on SIGTERM, which then ends the run.
 
     Lightning would answer SIGTERM between two micro-batches, whose gradients no checkpoint holds.
+
+    A resumed run skips the validation that was due right after its checkpoint. So where scores decide something,
+    `needs_scores` puts such a checkpoint off by one step.
     """
 
-    def __init__(self, path: Path, every_n_steps: int) -> None:
-        self.path, self.every_n_steps = path, every_n_steps
+    def __init__(self, path: Path, every_n_steps: int, *, needs_scores: bool = False) -> None:
+        self.path, self.every_n_steps, self.needs_scores = path, every_n_steps, needs_scores
         self._saved_step = 0
+        self._is_put_off = False
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -40,60 +41,47 @@ class LastCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not ends_step(trainer):
             return
-        is_due = bool(self.every_n_steps) and trainer.global_step % self.every_n_steps == 0
+        is_due = self._is_put_off or (bool(self.every_n_steps) and trainer.global_step % self.every_n_steps == 0)
         # Asking makes the hosts wait for each other, so it is done when they wait anyway.
         can_ask = trainer.world_size == 1 or is_due or is_logging_step(trainer)
         must_stop = can_ask and self._has_sigterm()
-        if is_due or must_stop or is_last_step(trainer):
-            self._save(trainer)
+        if not (is_due or must_stop or is_last_step(trainer)):
+            return
+        may_wait = self.needs_scores and not self._is_put_off and not is_last_step(trainer)
+        self._is_put_off = may_wait and validates_next(trainer)
+        if self._is_put_off:
+            return
+        self._save(trainer)
         if must_stop:
             raise SIGTERMException
 
-    @override
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.global_step != self._saved_step:  # stopped early, by a timer for one
+    def save_early_stop(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Save a run that was stopped early. Call it as training ends, before averaged weights replace the trained."""
+        if trainer.global_step != self._saved_step:
             self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
-        with replacing(self.path, leads=trainer.is_global_zero, barrier=trainer.strategy.barrier) as partial:
-            trainer.save_checkpoint(partial, weights_only=False)
+        save(trainer, self.path)
         self._saved_step = trainer.global_step
 
 
+def save(trainer: Trainer, path: Path) -> None:
+    """Replace the checkpoint at `path`, a file or a folder, atomically. Call it on every rank."""
+    with replacing(path, leads=trainer.is_global_zero, barrier=trainer.strategy.barrier) as partial:
+        trainer.save_checkpoint(partial, weights_only=False)
+
+
 def latest(path: Path) -> Path | None:
-    """The whole checkpoint that `LastCheckpoint` left at `path`, wherever a kill met it."""
+    """The whole checkpoint that `save` left at `path`, wherever a kill met it."""
     return find_whole(path) or migration.previous_checkpoint(path)
+
+
+def validates(trainer: Trainer, data: Any) -> bool:
+    """Tell whether the run has data to validate on, and is to use it."""
+    return bool(trainer.enable_validation and data.val_dataloader())
 
 
 def is_last_step(trainer: Trainer) -> bool:
     """In `on_train_batch_end`: whether the run ends with this batch."""
     ends_last_epoch = trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs
     return ends_step(trainer) and (trainer.global_step == trainer.max_steps or ends_last_epoch)
-
-
-def read_checkpoint(path: str | None) -> dict[str, Any]:
-    """Empty for a sharded one, which is a folder that only its strategy reads."""
-    if not (path and Path(path).is_file()):
-        return {}
-    try:
-        return dict(torch.serialization.load(path, "cpu", weights_only=True, mmap=True))
-    except (RuntimeError, OSError, pickle.UnpicklingError):
-        raise RecipeError(
-            f"{path} is not a recipe's checkpoint. Give a Hugging Face model as `--model.model_name_or_path`."
-        ) from None
-
-
-def require_intact(path: Path) -> None:
-    """PyTorch writes a checksum for each tensor, and never reads it."""
-    if not path.exists():
-        raise RecipeError(f"{path}: there is no such checkpoint. A run keeps its own in checkpoints/last.ckpt.")
-    for file in path.rglob("*.pt") if path.is_dir() else [path]:
-        try:
-            with zipfile.ZipFile(file) as archive:
-                fault = archive.testzip() and "is damaged: a checksum is wrong"
-        except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
-            fault = "is cut short or damaged" if file.suffix == ".ckpt" or path.is_dir() else None
-        if fault:
-            raise RecipeError(
-                f"The checkpoint {file} {fault}. Put a good copy back, or start again with `--overwrite`."
-            )

@@ -16,8 +16,7 @@ from .. import migration
 from ..arguments import check_numbers
 from ..data.formats import NESTING_LIMIT
 from ..errors import RecipeError
-from . import outputs, usage
-from .checkpoints import read_checkpoint, require_intact
+from . import outputs, reading, usage
 from .presets import Preset, read_presets
 
 _TRAINER_DEFAULTS = {
@@ -129,15 +128,15 @@ class RecipeOptions(LightningCLI):
         if options.preset:
             defaults = self.presets[options.preset].options
             subparser.set_defaults({k: v for k, v in defaults.items() if not (has_own_input and k in _SOURCES)})
-        if options.ckpt_path and options.ckpt_path not in ("best", "last", "hpc") and "://" not in options.ckpt_path:
-            require_intact(Path(options.ckpt_path))
-        subparser.set_defaults(_saved_options(read_checkpoint(options.ckpt_path)))
+        subparser.set_defaults(_saved_options(reading.read_header(reading.local_path(options.ckpt_path))))
         if options.resume and not options.output_dir:
             raise RecipeError("`--resume` needs the `--output_dir` of the run to go on with.")
         if options.resume and (saved := outputs.config_path(Path(options.output_dir).expanduser(), command)).exists():
             at = given.index(command) + 1
             given = [*given[:at], f"--config={saved}", *given[at:]]
         self.config = parser.parse_args(given)
+        for name in ("trainer.callbacks", "trainer.logger", "trainer.plugins"):
+            self.options[name] = _without_repeats(self.options[name], options[name])
         self.preset = self.presets.get(self.options.preset)
 
     def _check_numbers(self) -> None:
@@ -152,6 +151,14 @@ class RecipeOptions(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """Lightning would let the checkpoint's options overrule the command line."""
+
+
+def _without_repeats(joined: Any, given: Any) -> Any:
+    """Drop the saved entries of a list for which the command line, as it is repeated to resume, adds the same class."""
+    if not (isinstance(joined, list) and isinstance(given, list)):
+        return joined
+    count, classes = len(joined) - len(given), {entry.class_path for entry in given}
+    return [entry for at, entry in enumerate(joined) if at >= count or entry.class_path not in classes]
 
 
 def _saved_options(saved: dict[str, Any]) -> dict[str, Any]:

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from safetensors import SafetensorError
 from typing_extensions import override
 
-from lightning_hpu.utilities import replacing
+from lightning_hpu.utilities import StoredCheckpoint, replacing
 
 from .. import migration
 from ..errors import RecipeError
-from . import checkpoints, claims, files
+from . import checkpoints, claims, files, reading
+from .best import BestCheckpoint
 
 _PRODUCTS = {"fit": ("model", "checkpoints"), "predict": ("predictions.jsonl", "predictions.partial", "images")}
 
@@ -26,11 +28,30 @@ def checkpoint_path(folder: Path) -> Path:
     return folder / "checkpoints" / "last.ckpt"
 
 
+def best_path(folder: Path) -> Path:
+    return folder / "checkpoints" / "best.ckpt"
+
+
+def place_snapshots(callback: ModelCheckpoint, folder: Path) -> None:
+    """Keep a user's checkpoints in the run's folder, whatever the logger, and apart from the run's own."""
+    own = checkpoint_path(folder).parent
+    if callback.dirpath is None:
+        callback.dirpath = str((folder / "snapshots").resolve())
+    elif Path(callback.dirpath) == own.resolve() and (callback.save_last or callback.filename in ("last", "best")):
+        raise RecipeError(
+            f"A `ModelCheckpoint` would replace the run's own last.ckpt or best.ckpt in {own}. Give it another"
+            " `dirpath`, or none."
+        )
+
+
 class RunFolder(Callback):
     """Holds the run's settings, `metrics.json`, and after `fit` the model.
 
     What an earlier run has left is touched only once this one is past all that could refuse it.
+    With `best`, the model is that of the best step, and else that of the last.
     """
+
+    best: BestCheckpoint | None = None
 
     def __init__(self, path: Path, command: str, config: str, *, resume: bool, overwrite: bool) -> None:
         self.path, self.command, self.resume = path, command, resume
@@ -47,7 +68,10 @@ class RunFolder(Callback):
         if (metrics := self._earlier_metrics()) and self._prefix(metrics) + "command" in metrics:
             earlier.append("metrics.json")
         if earlier and not (self.resume or self._overwrite):
-            remedy = "`--resume` to go on from there, " * (self.command in _PRODUCTS)
+            can_go_on = self.command == "predict" or (
+                self.command == "fit" and checkpoints.latest(checkpoint_path(path))
+            )
+            remedy = "`--resume` to go on from there, " * bool(can_go_on)
             raise RecipeError(
                 f"{path} already holds the {' and '.join(earlier)} of an earlier run. Pass another `--output_dir`,"
                 f" {remedy}or `--overwrite`."
@@ -63,7 +87,7 @@ class RunFolder(Callback):
             if not (config := config_path(self.path, self.command)).exists():
                 files.write_text(config, self._config)
             if self.command == "predict" and self.resume:
-                migration.set_predictions_aside(self.path)
+                migration.set_predictions_aside(self.path, trainer.lightning_module.datamodule)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -74,16 +98,41 @@ class RunFolder(Callback):
         if trainer.is_global_zero and not self._is_accepted:
             with files.replacing(config_path(self.path, self.command)) as partial:
                 partial.write_text(self._config, encoding="utf-8")
-                if self.command == "fit" and not self.resume:  # `--resume` must not find the overwritten run's
-                    while found := checkpoints.latest(checkpoint_path(self.path)):
-                        files.remove(found)
+                if trainer.state.fn == "fit" and not self.resume:  # `--resume` must not find the overwritten run's
+                    for path in (best_path(self.path), checkpoint_path(self.path)):
+                        while found := checkpoints.latest(path):
+                            files.remove(found)
         self._is_accepted = True
 
     on_sanity_check_start = on_train_start = on_predict_epoch_start = _accept  # type: ignore[assignment]
     on_validation_end = on_test_end = _accept  # type: ignore[assignment]
 
     @override
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.best is None:  # or the checkpoints that are still to be written would get the best weights
+            self._export(trainer, pl_module)
+
+    @override
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        """Export the best model once the last step has its score, or the last one if no step was left to run."""
+        if self.command != "fit" or self._is_exported or (self.best and self.best.awaits_validation(trainer)):
+            return
+        self._accept(trainer)
+        if source := self._source_of_weights(trainer):
+            reading.require_intact(trainer, source, optimizers=False)
+            StoredCheckpoint(source, weights_only=True).load_weights(pl_module)
+        self._export(trainer, pl_module)
+
+    def _source_of_weights(self, trainer: Any) -> Path | None:
+        """Name the checkpoint to export, unless the module has its weights. Averaged ones it has only by training."""
+        has_best = self.best is not None and self.best.step is not None
+        found = checkpoints.latest(best_path(self.path) if has_best else checkpoint_path(self.path))
+        header = reading.read_header(found)
+        if header.get("global_step") != trainer.global_step:
+            return found if has_best else None
+        return found if "averaging_state" in header else None
+
+    def _export(self, trainer: Trainer, pl_module: Any) -> None:
         if hasattr(pl_module, "check_weights"):
             pl_module.check_weights()
         try:
@@ -92,12 +141,6 @@ class RunFolder(Callback):
         except (OSError, SafetensorError) as error:
             raise RecipeError(f"The model cannot be written to {self.path}: {error}. `--resume` tries again.") from None
         self._is_exported = True
-
-    @override
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if not self._is_exported:  # resumed after the last step
-            self._accept(trainer)
-            self.on_train_end(trainer, pl_module)
 
     def write_metrics(self, metrics: dict[str, Any]) -> None:
         """Another command's entries stay, and this one's then carry its name as a prefix."""

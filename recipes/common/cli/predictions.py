@@ -12,7 +12,7 @@ from typing_extensions import override
 
 from lightning_hpu.utilities import defer_sigterm
 
-from .. import models
+from .. import migration, models
 from ..data import TextDataModule
 from ..errors import RecipeError
 from ..ranks import gather
@@ -130,10 +130,12 @@ def job_path(folder: Path) -> Path:
 def describe_job(module: Any, data: TextDataModule | None, checkpoint: Any) -> dict[str, Any]:
     """What the options alone do not tell."""
     name = getattr(module, "model_name_or_path", None)
+    loras = getattr(module, "lora_weights", None) or []
     return {
+        "LoRA": list(map(models.fingerprint, [loras] if isinstance(loras, str) else loras)),
         "input": data and data.digests.get("predict"),
         "model": models.fingerprint(str(checkpoint) if checkpoint else name),
-        "data_version": data and data.data_version,
+        "data_version": migration.FORMAT,
     }
 
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
 from lightning_hpu import HPUAccelerator, __version__, emulator
 from lightning_hpu.callbacks import ThroughputMeter
 
+from .best import BestCheckpoint
 from .checkpoints import is_last_step
 from .presets import Preset
 
@@ -45,8 +47,12 @@ class Report(ThroughputMeter):
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_validation_end(trainer, pl_module)
-        self._note(trainer, "val_", suffix="_before" if trainer.sanity_checking else "")
-        if not trainer.sanity_checking:
+        if trainer.sanity_checking:
+            earlier = self.state_dict()  # a resumed run keeps those of its start
+            self._note(trainer, "val_", suffix="_before")
+            self.scores |= earlier
+        else:
+            self._note(trainer, "val_")
             self.validated_step = trainer.global_step
 
     @override
@@ -69,6 +75,20 @@ class Report(ThroughputMeter):
         device = trainer.strategy.root_device
         peak = torch.tensor(_peak_bytes(device) / 2**30, device=device)
         self._memory["peak_memory_gb"] = trainer.strategy.reduce(peak, reduce_op="max").item()
+
+    def describe_best(self, trainer: Trainer, best: BestCheckpoint) -> None:
+        """Give the plain names to the scores of the exported step, and `_last` to those of the last one."""
+        if best.step is None:
+            rank_zero_warn(f"`{best.monitor}` never had a finite value, so the model is that of the last step.")
+            return
+        kept = {name if name.endswith("_before") else f"{name}_last": value for name, value in self.scores.items()}
+        self.scores = kept | best.scores | {"best_step": best.step}
+        before, score = kept.get(f"{best.monitor}_before"), best.scores[best.monitor]
+        if before is not None and trainer.num_sanity_val_steps == math.inf and best.is_better(before, score):
+            rank_zero_warn(
+                f"No step was as good as the model that the run began with: `{best.monitor}` was {before:.5g} then."
+                f" The exported model is the best trained one, of step {best.step:,}, with {score:.5g}."
+            )
 
     def metrics(self, trainer: Trainer, preset: Preset | None) -> dict[str, Any]:
         kind = trainer.strategy.root_device.type
@@ -105,6 +125,8 @@ def table(metrics: dict[str, Any]) -> str:
             rows[name] = f"{value:.5g}" if isinstance(value, float) else "not finite" if value is None else str(value)
     width = max(map(len, rows))
     notes = [_EMULATED] * metrics["emulated"] + [_PUBLISHED] * ("published_source" in metrics)
+    if "best_step" in metrics:
+        notes.append(f"The model and its scores are of step {metrics['best_step']:,}; `_last` marks the last step's.")
     return "\n".join([*(f"{name:<{width}}  {value}" for name, value in rows.items()), *notes])
 
 

@@ -15,7 +15,7 @@ from .predictions import job_path
 # These change no result, or are checked by what they hold and not by their names.
 _FREE = """data.*_file data.dataset_name data.batch_size data.num_workers data.cache_dir data.keep_columns
     model.model_name_or_path model.gradient_checkpointing model.trust_remote_code model.latency_runs model.bucket_size
-    model.tensor_parallel model.merge_lora"""
+    model.tensor_parallel model.merge_lora model.lora_embeddings model.vocab_size"""
 _FREE_IN = {
     "fit": """model.learning_rate model.warmup_steps model.lr_schedule model.max_new_tokens model.num_beams
         model.generation model.rouge model.sample_prompts model.num_inference_steps model.guidance_scale""",
@@ -42,16 +42,17 @@ def _settings(config: str, command: str) -> dict[str, Any]:
     return {name: value for name, value in flat.items() if not any(fnmatchcase(name, pattern) for pattern in free)}
 
 
-def require_same_training_data(folder: Path, checkpoint: dict[str, Any], digest: int | None) -> None:
-    if not migration.is_format_1(checkpoint) and checkpoint.get("data_digest") not in (None, digest):
+def require_same_training_data(folder: Path, checkpoint: dict[str, Any], data: Any) -> None:
+    digest = data.digests.get("train")
+    if not migration.is_outdated(checkpoint, data) and checkpoint.get("data_digest") not in (None, digest):
         _refuse(folder, "had other training data")
 
 
-def require_same_job(folder: Path, job: dict[str, Any]) -> None:
-    if migration.has_job_of_format_1(folder):
+def require_same_job(folder: Path, job: dict[str, Any], data: Any) -> None:
+    if migration.has_outdated_job(folder, data):
         return
     for part, saved in json.loads(job_path(folder).read_text()).items():
-        if job[part] != saved:
+        if job[part] != saved and part != "data_version":
             _refuse(folder, f"had another {part}")
 
 

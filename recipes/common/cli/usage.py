@@ -33,7 +33,7 @@ _TRAINING = """model.learning_rate model.weight_decay model.warmup_steps model.l
     model.lora_dropout model.merge_lora model.snr_gamma data.caption_dropout data.random_crop data.random_flip
     data.cache_latents data.cache_text data.streaming save_every_n_steps trainer.max_steps trainer.max_epochs
     trainer.accumulate_grad_batches"""
-_PREDICTING = """data.predict_file data.prompt data.prompts data.max_input_tokens data.chat_template data.keep_columns
+_PREDICTING = """data.predict_file data.prompt data.prompts data.max_input_tokens data.chat_template
     data.images_per_prompt data.negative_prompt_column model.latency_runs model.ignore_eos model.bucket_size
     model.stop"""
 _COMMANDS = {
@@ -41,6 +41,7 @@ _COMMANDS = {
     **dict.fromkeys(_PREDICTING.split(), ("predict",)),
     **dict.fromkeys(("data.train_file", "data.validation_file", "data.hold_out"), ("fit", "validate", "test")),
     "data.test_file": ("test",),
+    "data.keep_columns": ("predict", "test"),
     "resume": ("fit", "predict"),
 }
 

@@ -4,18 +4,20 @@ import csv
 import io
 import itertools
 import json
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import datasets
 import pandas as pd
 import pyarrow.parquet
 from pandas.io.common import get_handle
 
 from ..errors import RecipeError
+from . import nested
+from .columns import ColumnFinder
 
 RECORD_LIMIT = 2**24  # characters: some thirty novels
 TOO_LONG = f"holds over {RECORD_LIMIT:,} characters, the limit for one record. Split it up."
@@ -23,9 +25,9 @@ NESTING_LIMIT = 100
 TOO_DEEP = f"is nested more than {NESTING_LIMIT} levels deep, the limit for one record."
 
 FileFormat = Literal["text", "csv", "tsv", "json", "jsonl", "parquet"]
-Columns = Mapping[str, str]  # the option that names a column, and the name: {"text_column": "text"}
 Rows = Iterator[tuple[str, Sequence[Any]]]  # where a row is, and its wanted cells: none for a blank row
 
+ABSENT = object()  # the cell of an optional column that a row does not have
 _ROWS_AT_ONCE = 256
 _HEADER_SEARCH_LINES = 20
 _NO_DELIMITER = "\x1f"  # in a table of one column, a comma is text
@@ -46,13 +48,10 @@ class FileOptions:
     quoted: bool = True
     skip_empty: bool = False
     may_be_empty: tuple[str, ...] = ()  # columns, by name
-    conversations: tuple[str, ...] = ()  # columns whose cells may be lists of messages; they come as JSON
+    optional: tuple[str, ...] = ()  # columns that may also be missing
+    conversations: bool = False  # a row is a conversation, whose `conversations.PARTS` come as JSON
     kept: tuple[str, ...] = ()  # columns whose cells may be anything; they come as JSON
     strips: bool = False  # takes the whitespace off both ends of each cell
-
-
-class MissingColumnError(RecipeError):
-    pass
 
 
 class Number(str):
@@ -81,20 +80,21 @@ def _open(path: Path, options: FileOptions) -> Iterator[_Lines]:
         yield _Lines(file.handle, options.encoding)
 
 
-def _text_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
-    if len(columns) > 1:
-        raise MissingColumnError(
-            f"plain text has no columns, and {list(columns.values())} are needed. Use CSV or JSON Lines; if this is a"
+def _text_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
+    if len(columns.required) > 1:
+        raise RecipeError(
+            f"plain text has no columns, and {columns.required} are needed. Use CSV or JSON Lines; if this is a"
             " table, say so with `--data.file_format`."
         )
     with _open(path, options) as lines:
         for line in itertools.islice(lines, options.skip_rows, None):
-            yield f"line {lines.number}", [line.removesuffix("\n")] if line.strip() else []
+            cells = [line.removesuffix("\n"), *[ABSENT] * (len(columns) - 1)]
+            yield f"line {lines.number}", cells if line.strip() else []
 
 
-def _table_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+def _table_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
     above, delimiter, header, is_spaced = _find_header(path, columns, options)
-    places = _places(header, columns)
+    places = columns.places(header)
     limit = csv.field_size_limit(RECORD_LIMIT)
     try:
         with _open(path, options) as lines:
@@ -108,7 +108,7 @@ def _table_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
                 elif cells == header and len(header) > 1:
                     raise RecipeError(f"row {number} repeats the header. Delete it, or give the parts as a list.")
                 else:
-                    yield f"row {number}", [cells[place] for place in places]
+                    yield f"row {number}", _pick(cells, places)
     except (pd.errors.ParserError, csv.Error) as error:
         problem = f"a cell {TOO_LONG}" if "field limit" in str(error) else f"{str(error).strip('. ')}. {_QUOTING_HINT}"
         raise RecipeError(f"broken at or before line {lines.number}: {problem}") from None
@@ -136,18 +136,17 @@ def _parse(
         yield from chunk.itertuples(index=False, name=None)
 
 
-def _find_header(path: Path, columns: Columns, options: FileOptions) -> tuple[int, str, list[str], bool]:
+def _find_header(path: Path, columns: ColumnFinder, options: FileOptions) -> tuple[int, str, list[str], bool]:
     """The lines above the header, its delimiter, its cells, and whether a space follows the delimiter."""
     delimiters = options.delimiter or f"{_NO_DELIMITER},;\t|"
-    wanted = {_plain(name) for name in columns.values()}
     first = None
     with _open(path, options) as lines:
         for line in itertools.islice(lines, options.skip_rows, options.skip_rows + _HEADER_SEARCH_LINES):
             if not line.strip(f'{delimiters}" \n'):
                 continue
             splits = [(lines.number - 1, mark, _split(line, mark, options), f"{mark} " in line) for mark in delimiters]
-            best = max(splits, key=lambda split: (wanted <= set(map(_plain, split[2])), len(split[2])))
-            if wanted <= set(map(_plain, best[2])):
+            best = max(splits, key=lambda split: (columns.is_header(split[2]), len(split[2])))
+            if columns.is_header(best[2]):
                 if first:
                     raise RecipeError(f"the header is on line {best[0] + 1}. Pass `--data.skip_rows {best[0]}`.")
                 return best
@@ -164,7 +163,7 @@ def _split(line: str, delimiter: str, options: FileOptions) -> list[str]:
         return []
 
 
-def _json_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+def _json_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
     with _open(path, options) as file:
         start = file.readline(RECORD_LIMIT)
         # Many a file named .json has an object on each line.
@@ -176,13 +175,13 @@ def _json_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
         yield from _json_objects(text, None, columns)
 
 
-def _json_lines_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+def _json_lines_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
     with _open(path, options) as lines:
         for line in itertools.islice(lines, options.skip_rows, None):
             yield from _json_objects(line, lines.number, columns) if line.strip() else [(f"line {lines.number}", [])]
 
 
-def _json_objects(text: str, line: int | None, columns: Columns) -> Rows:
+def _json_objects(text: str, line: int | None, columns: ColumnFinder) -> Rows:
     try:
         value = json.loads(text, parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
     except RecursionError:
@@ -190,56 +189,58 @@ def _json_objects(text: str, line: int | None, columns: Columns) -> Rows:
     except json.JSONDecodeError as error:
         remedy = "Mend it" + (", or pass `--data.file_format json` if one value spans the file" if line == 1 else "")
         raise RecipeError(f"line {line or error.lineno} is not valid JSON: {error.msg}. {remedy}.") from None
-    if isinstance(value, dict) and not set(map(_plain, value)) & set(map(_plain, columns.values())):
+    if isinstance(value, dict) and not columns.has_any(value):
         lists = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
-        value = lists[0] if len(lists) == 1 else value  # {"version": 1, "data": [...]}
+        if len(lists) == 1 and ((line or 1) == 1 or columns.has_any(lists[0][0])):
+            value = lists[0]  # {"version": 1, "data": [...]}
     if isinstance(value, list):
         yield from mapping_rows(value, columns, "item")
     else:
         yield _mapping_row(f"line {line or 1}", value, columns)
 
 
-def _parquet_rows(path: Path, columns: Columns, options: FileOptions) -> Rows:
+def _parquet_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
     with get_handle(path, "rb", compression="infer", is_text=False) as file:
         table = pyarrow.parquet.ParquetFile(file.handle)
-        names = table.schema_arrow.names
-        batches = table.iter_batches(_ROWS_AT_ONCE, columns=[names[place] for place in _places(names, columns)])
-        yield from mapping_rows((row for batch in batches for row in batch.to_pylist()), columns)
+        schema = table.schema_arrow
+        yield from _arrow_rows(schema, lambda names: table.iter_batches(_ROWS_AT_ONCE, columns=names), columns)
 
 
-def mapping_rows(rows: Iterable[Any], columns: Columns, kind: str = "row") -> Rows:
+def dataset_rows(rows: Iterable[Any], columns: ColumnFinder) -> Rows:
+    """Give the rows of a hub data set. One that is on disk is read as Parquet is, with the types of its columns."""
+    if not isinstance(rows, datasets.Dataset):
+        return mapping_rows(rows, columns)
+    table = rows.data.table
+    return _arrow_rows(table.schema, lambda names: table.select(names).to_batches(_ROWS_AT_ONCE), columns)
+
+
+def _arrow_rows(schema: Any, batches: Callable[[list[str]], Iterable[Any]], columns: ColumnFinder) -> Rows:
+    fields = [schema.field(place) for place in dict.fromkeys(columns.places(schema.names)) if place is not None]
+    fields = fields or list(schema)[:1]  # if all wanted columns are optional and missing, the rows are still not blank
+    rows = (row for batch in batches([field.name for field in fields]) for row in batch.to_pylist())
+    return mapping_rows(
+        ({field.name: nested.from_arrow(row[field.name], field.type) for field in fields} for row in rows), columns
+    )
+
+
+def mapping_rows(rows: Iterable[Any], columns: ColumnFinder, kind: str = "row") -> Rows:
     return (_mapping_row(f"{kind} {number}", row, columns) for number, row in enumerate(rows, start=1))
 
 
-def _mapping_row(place: str, row: Any, columns: Columns) -> tuple[str, list[Any]]:
+def _mapping_row(place: str, row: Any, columns: ColumnFinder) -> tuple[str, list[Any]]:
     if not isinstance(row, Mapping):
-        raise RecipeError(f"{place} is not an object with the keys {list(columns.values())}.")
+        raise RecipeError(f"{place} is not an object with the keys {columns.required}.")
     cells = list(row.values())
     if all(cell is None or (isinstance(cell, str) and not cell.strip()) for cell in cells):
         return place, []
-    return place, [cells[index] for index in _places(list(row), columns, place)]
+    return place, _pick(cells, columns.places(list(row), place))
 
 
-def _places(names: Sequence[str], columns: Columns, where: str = "the header") -> list[int]:
-    places = []
-    for option, wanted in columns.items():
-        matches = [index for index, name in enumerate(names) if name == wanted]
-        matches = matches or [index for index, name in enumerate(names) if _plain(name) == _plain(wanted)]
-        if len(matches) > 1:
-            raise RecipeError(f"{where} has {len(matches)} columns called {wanted!r}. Rename all but one.")
-        if not matches:
-            shown = [name[:40] for name in names[:12]]
-            remedy = f"Choose one with `--data.{option.split()[0]}`"
-            raise MissingColumnError(f"{where} has no column {wanted!r}, only {shown}. {remedy}.")
-        places += matches
-    return places
+def _pick(cells: Sequence[Any], places: Sequence[int | None]) -> list[Any]:
+    return [ABSENT if place is None else cells[place] for place in places]
 
 
-def _plain(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
-
-
-READERS: dict[FileFormat, Callable[[Path, Columns, FileOptions], Rows]] = {
+READERS: dict[FileFormat, Callable[[Path, ColumnFinder, FileOptions], Rows]] = {
     "text": _text_rows,
     "csv": _table_rows,
     "tsv": _table_rows,

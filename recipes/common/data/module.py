@@ -22,16 +22,17 @@ from lightning_hpu.data import StaticLoader
 
 from .. import arguments
 from ..errors import RecipeError
-from . import sources
-from .cache import Sample, cached_samples, code_key
-from .formats import Columns, FileFormat, FileOptions
+from . import code, sources
+from .cache import Sample, cached_samples
+from .columns import UNREAD, Columns
+from .formats import FileFormat, FileOptions
 from .records import Record
 from .sources import Source
 
 Split = Literal["train", "validation", "test", "predict"]
 Paths = str | list[str] | None
 MOST_HELD_OUT = 2000
-_DIGEST = "digest"
+_DIGEST, _RECORDS, _CRLF = "digest", "records", "crlf"
 _SPLITS: dict[str, tuple[Split, ...]] = {
     "fit": ("train", "validation"),
     "validate": ("validation",),
@@ -68,10 +69,11 @@ class TextDataModule(LightningDataModule):
     Attributes:
         finished: The input positions that `predict` passes over, since an interrupted run has their results.
         digests: A checksum of the records of each split that has been read.
+        record_counts: The number of those records.
+        notes: What `encode` has counted in them.
     """
 
     streaming = False
-    data_version = 2  # the format that checkpoints and `predict` jobs record; see `migration`
 
     def __init__(
         self,
@@ -124,13 +126,17 @@ class TextDataModule(LightningDataModule):
         self.options = FileOptions(file_format, encoding, delimiter, skip_rows, quoted, skip_empty)
         self.finished: set[int] = set()
         self.digests: dict[Split, int] = {}
+        self.record_counts: dict[Split, int] = {}
+        self.notes: dict[Split, Counter[str]] = {}
         files = {"train": train_file, "validation": validation_file, "test": test_file, "predict": predict_file}
         self._files = {split: arguments.plain(paths) for split, paths in files.items()}
         self._split_names = {"train": train_split, "validation": validation_split, "test": test_split}
         names = arguments.plain(dataset_name)
         self._hub_names = [names] if isinstance(names, str) else names
         self._samples: dict[Split, Any] = {}
+        self._has_crlf = False
         self._unfinished: list[int] | None = None
+        self._named = {f"{UNREAD}the column {name!r}" for name in self.keep_columns}
 
     def columns(self, split: Split) -> Columns:
         """The columns of a record, each under the option that renames it."""
@@ -147,6 +153,11 @@ class TextDataModule(LightningDataModule):
     def loader(self, samples: Any, split: Split) -> StaticLoader:
         """Call `static_loader` with the recipe's collate function."""
         raise NotImplementedError
+
+    @property
+    def data_version(self) -> int:
+        """The format in which this data's preparation last changed; see `migration`."""
+        return 3 if self._has_crlf or any(map(sources.is_local, self._hub_names or ())) else 2
 
     @property
     def module(self) -> Any:
@@ -177,7 +188,10 @@ class TextDataModule(LightningDataModule):
     def given_source(self, split: Split, columns: Columns, options: FileOptions) -> Source | None:
         """From the user's files or data set."""
         if paths := self._files[split]:
-            return sources.from_files(paths, columns, options)
+            try:
+                return sources.from_files(paths, columns, options)
+            except RecipeError as error:
+                raise RecipeError(f"`--data.{split}_file` {error}") from None
         if self._hub_names:
             return sources.from_hub(self._hub_names, self.split_name(split), columns, options, self.streaming)
         return None
@@ -187,7 +201,7 @@ class TextDataModule(LightningDataModule):
         split = "test" if split == "predict" else split
         if (name := self._split_names[split]) is None:
             return split
-        known = {known for data_set in self._hub_names for known in sources.load_splits(data_set, self.streaming)}
+        known = {known for data_set in self._hub_names for known in sources.text_splits(data_set, self.streaming)}
         if name not in known:
             raise RecipeError(
                 f"The data set has no split {name!r}. Give `--data.{split}_split` one of {sorted(known)}."
@@ -201,7 +215,9 @@ class TextDataModule(LightningDataModule):
         if source := self.source(split):
             self._samples[split] = self.prepare(self.limited(source), split)
             if split == "train" and self.hold_out and self.source("validation") is None:
-                self._samples["train"], self._samples["validation"] = self.divide(self._samples["train"])
+                self._samples["train"], held_out = self.divide(self._samples["train"])
+                self._samples["validation"] = self.arrange(held_out, "validation")
+            self._samples[split] = self.arrange(self._samples[split], split)
         elif split == "test":
             self._samples[split] = self.samples("validation")
             rank_zero_info("No `--data.test_file` is given, so the test runs on the validation data.")
@@ -211,6 +227,10 @@ class TextDataModule(LightningDataModule):
         else:
             raise self._no_data(split)
         return self._samples.get(split)
+
+    def arrange(self, samples: Any, split: Split) -> Any:
+        """Join samples into rows, where that must wait until some are held out."""
+        return samples
 
     def limited(self, source: Source) -> Source:
         if self.max_samples is None:
@@ -226,30 +246,29 @@ class TextDataModule(LightningDataModule):
         def make(notes: Counter[str]) -> Iterator[Sample]:
             return self.encode(_digested(source.read(notes), notes), split, notes)
 
-        code = code_key(type(self), TextDataModule)
-        samples, notes = cached_samples([code, split, source.key, self._encoding_key()], make)
-        self.digests[split] = notes.pop(_DIGEST, 0)
+        kind = type(self).__qualname__, code.of_subclass(type(self), TextDataModule)
+        samples, notes = cached_samples([kind, split, source.key, self._encoding_key(split)], make)
+        self.digests[split], self.record_counts[split] = notes.pop(_DIGEST, 0), notes.pop(_RECORDS, 0)
+        self._has_crlf |= bool(notes.pop(_CRLF, 0)) and split in ("train", "predict")
+        self.notes[split] = notes
         self.announce(source, {"samples": len(samples), **notes})
         return samples
 
-    def kept_columns(self) -> Iterator[dict[str, Any]]:
-        """The `keep_columns` of each result of `predict`, in input order."""
+    def kept_columns(self, split: Split = "predict") -> Iterator[dict[str, Any]]:
+        """Give the `keep_columns` of each record of a split, in input order."""
         if not (names := self.keep_columns):
             return itertools.repeat({})
-        columns, options = self.layout_for_predict()
+        columns = self.columns(split)
         if "prediction" in names or set(names) & set(columns.values()):
             raise RecipeError(f"`--data.keep_columns` takes columns other than {['prediction', *columns.values()]}.")
         kept = {f"keep_columns {name}": name for name in names}
-        if (given := self.given_source("predict", {**columns, **kept}, replace(options, kept=names))) is None:
-            raise RecipeError("`--data.keep_columns` needs `--data.predict_file` or `--data.dataset_name`.")
+        if (given := self.given_source(split, {**columns, **kept}, replace(self.options, kept=names))) is None:
+            raise RecipeError(f"`--data.keep_columns` needs `--data.{split}_file` or `--data.dataset_name`.")
         source = self.limited(given)
         table, _ = cached_samples(
             source.key, lambda notes: ({"cells": row[-len(names) :]} for row in source.read(notes))
         )
         return (dict(zip(names, map(json.loads, row["cells"]), strict=True)) for row in table)
-
-    def layout_for_predict(self) -> tuple[Columns, FileOptions]:
-        return self.columns("predict"), self.options
 
     def unfinished(self, samples: Any) -> Any:
         """The samples that `predict` has left to do. `input_position` tells where each was."""
@@ -263,17 +282,26 @@ class TextDataModule(LightningDataModule):
     def input_position(self, position: int) -> int:
         return position if self._unfinished is None else self._unfinished[position]
 
-    def announce(self, source: Source, counts: dict[str, int]) -> None:
-        rank_zero_info(f"{source.name}: {', '.join(f'{count:,} {what}' for what, count in counts.items() if count)}.")
+    def announce(self, source: Source, notes: dict[str, int]) -> None:
+        """Print the counts, and name what is not read, unless another split has done so."""
+        counts = (f"{count:,} {what}" for what, count in notes.items() if count and not what.startswith(UNREAD))
+        rank_zero_info(f"{source.name}: {', '.join(counts)}.")
+        if unread := [what for what in notes if what.startswith(UNREAD) and what not in self._named]:
+            self._named.update(unread)
+            rank_zero_info(f"Not read: {', '.join(what.removeprefix(UNREAD) for what in unread)}.")
 
     def divide(self, samples: Any) -> tuple[Any, Any]:
         """Samples to train on, and evenly spaced ones to validate on."""
-        if len(samples) < 2:
-            raise RecipeError("One sample cannot be split. Give `--data.validation_file`, or `--data.hold_out 0`.")
-        count = min(max(1, round(len(samples) * self.hold_out)), MOST_HELD_OUT)
-        held_out = (np.arange(1, count + 1) * len(samples)) // count - 1
-        rank_zero_info(f"{count:,} of them are held out for validation; `--data.validation_file` replaces them.")
+        held_out = self.held_out(len(samples))
         return samples.select(np.delete(np.arange(len(samples)), held_out)), samples.select(held_out)
+
+    def held_out(self, total: int) -> np.ndarray:
+        """Choose the positions of those that validate, among so many."""
+        if total < 2:
+            raise RecipeError("One sample cannot be split. Give `--data.validation_file`, or `--data.hold_out 0`.")
+        count = min(max(1, round(total * self.hold_out)), MOST_HELD_OUT)
+        rank_zero_info(f"{count:,} of them are held out for validation; `--data.validation_file` replaces them.")
+        return (np.arange(1, count + 1) * total) // count - 1
 
     def static_loader(self, samples: Any, split: Split, **options: Any) -> StaticLoader:
         is_training = split == "train"
@@ -287,7 +315,7 @@ class TextDataModule(LightningDataModule):
             **options,
         )
 
-    def _encoding_key(self) -> Any:
+    def _encoding_key(self, split: Split) -> Any:
         """Whatever `encode` may depend on: the tokenizer, and a recipe's own arguments."""
         tokenizer = self.tokenizer
         backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -334,6 +362,8 @@ class TextDataModule(LightningDataModule):
 def _digested(records: Iterable[Record], notes: Counter[str]) -> Iterator[Record]:
     for record in records:
         notes[_DIGEST] = zlib.crc32("\0".join([*record, ""]).encode(errors="replace"), notes[_DIGEST])
+        notes[_RECORDS] += 1
+        notes[_CRLF] += any("\r\n" in cell for cell in record)
         yield record
 
 

@@ -13,18 +13,19 @@ from typing import Any
 
 from ..errors import RecipeError
 from . import conversations
+from .columns import ColumnFinder, Columns
 from .formats import (
+    ABSENT,
     NESTING_LIMIT,
     READERS,
     RECORD_LIMIT,
     TOO_DEEP,
     TOO_LONG,
-    Columns,
     FileFormat,
     FileOptions,
     Number,
     Rows,
-    mapping_rows,
+    dataset_rows,
 )
 
 Record = tuple[str, ...]
@@ -37,6 +38,7 @@ _SUFFIXES: dict[FileFormat, tuple[str, ...]] = {
     "jsonl": (".jsonl", ".ndjson"),
     "parquet": (".parquet", ".pq"),
 }
+_TABLES = ("text", "csv", "tsv")  # each cell is text, and its line ends are the file's
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[sc]e|copying|citation|notice)(\.(md|txt|rst|cff))?"
@@ -68,12 +70,16 @@ def _in_folder(folder: Path) -> list[Path]:
 
 
 def read_file(path: Path, columns: Columns, options: FileOptions, notes: Counter[str]) -> Iterator[Record]:
-    """The wanted cells of each row, as text. What is left out is counted in `notes`."""
+    """Give the wanted cells of each row as text, without empty optional ones at its end.
+
+    What is left out is counted or named in `notes`.
+    """
     try:
-        rows = READERS[options.file_format or _format_of(path)](path, columns, options)
-        yield from _records(rows, columns, options, notes)
+        kind = options.file_format or _format_of(path)
+        rows = READERS[kind](path, ColumnFinder(columns, options.optional, notes), options)
+        yield from _records(rows, kind in _TABLES, columns, options, notes)
     except RecipeError as error:
-        raise type(error)(f"{path}: {error}") from None
+        raise RecipeError(f"{path}: {error}") from None
     except UnicodeError as error:
         raise RecipeError(
             f"{path}: this is not {options.encoding.removesuffix('-sig')} text ({error}). Save it as UTF-8, or name its"
@@ -88,9 +94,11 @@ def read_dataset(
 ) -> Iterator[Record]:
     """As `read_file`, for a split of a hub data set."""
     try:
-        yield from _records(mapping_rows(rows, columns), columns, options, notes)
+        finder = ColumnFinder(columns, options.optional, notes)
+        is_table = getattr(rows, "builder_name", None) in _TABLES
+        yield from _records(dataset_rows(rows, finder), is_table, columns, options, notes)
     except RecipeError as error:
-        raise type(error)(f"{name}: {error}") from None
+        raise RecipeError(f"{name}: {error}") from None
 
 
 def _format_of(path: Path) -> FileFormat:
@@ -106,16 +114,26 @@ def _format_of(path: Path) -> FileFormat:
     )
 
 
-def _records(rows: Rows, columns: Columns, options: FileOptions, notes: Counter[str]) -> Iterator[Record]:
+def _records(
+    rows: Rows, is_table: bool, columns: Columns, options: FileOptions, notes: Counter[str]
+) -> Iterator[Record]:
     names, is_empty = list(columns.values()), True
     for place, cells in rows:
-        record = tuple(_cell(cell, place, name, options) for cell, name in zip(cells, names, strict=False))
+        row = {kind: _plain(cell, is_table) for kind, cell in zip(columns, cells, strict=False)}
+        if options.conversations:
+            row |= _conversation(row, place, is_table, notes)
+        record = tuple(
+            _kept(cell, place, name) if name in options.kept else _text(plain, place, name, options)
+            for cell, plain, name in zip(cells, row.values(), names, strict=False)
+        )
         pairs = zip(names, record, strict=False)
-        empty = [name for name, cell in pairs if not (cell.strip() or name in options.may_be_empty)]
+        empty = [name for name, cell in pairs if not (cell.strip() or name in options.may_be_empty + options.optional)]
         if not record:
             notes["blank rows skipped"] += 1
         elif not empty:
             is_empty = False
+            while record and not record[-1] and names[len(record) - 1] in options.optional:
+                record = record[:-1]
             yield record
         elif options.skip_empty:
             notes["rows with an empty cell skipped"] += 1
@@ -125,19 +143,32 @@ def _records(rows: Rows, columns: Columns, options: FileOptions, notes: Counter[
         raise RecipeError("it is empty: no row has text in it.")
 
 
-def _cell(cell: Any, place: str, name: str, options: FileOptions) -> str:
-    if name in options.kept:
-        return _checked(json.dumps(_with_numbers(cell, place), ensure_ascii=False, default=str), place, name)
-    if cell is None or cell != cell or cell == []:  # NaN
+def _plain(cell: Any, is_table: bool) -> Any:
+    """Give an empty cell or a number as text, and a list or an object as it is."""
+    if cell is ABSENT or cell is None or cell != cell or cell == []:  # NaN
         return ""
     if isinstance(cell, str) or type(cell) in (int, float):
-        cell = str(cell).replace("\r\n", "\n")
-    if name in options.conversations and str(cell).strip():
-        cell = _with_numbers(cell, place)
-        try:
-            cell = json.dumps(conversations.read(cell), ensure_ascii=False, default=str)
-        except RecipeError as error:
-            raise RecipeError(f"{place} {error}") from None
+        return str(cell).replace("\r\n", "\n") if is_table else str(cell)
+    return cell
+
+
+def _conversation(row: dict[str, Any], place: str, is_table: bool, notes: Counter[str]) -> dict[str, str]:
+    """Give the parts of the conversation in a row, each as JSON."""
+    parts = {kind: _with_numbers(row[kind], place) for kind in conversations.PARTS if str(row.get(kind, "")).strip()}
+    try:
+        parts = conversations.read(parts, is_table, notes)
+    except RecipeError as error:
+        raise RecipeError(f"{place} {error}") from None
+    return {kind: json.dumps(part, ensure_ascii=False, default=str) for kind, part in parts.items()}
+
+
+def _kept(cell: Any, place: str, name: str) -> str:
+    if cell is ABSENT:
+        return ""
+    return _checked(json.dumps(_with_numbers(cell, place), ensure_ascii=False, default=str), place, name)
+
+
+def _text(cell: Any, place: str, name: str, options: FileOptions) -> str:
     if not isinstance(cell, str):
         raise RecipeError(f"{place} has a {type(cell).__name__} under {name!r}, not text. Each row needs one text.")
     return _checked(cell.strip() if options.strips else cell, place, name)
@@ -147,7 +178,7 @@ def _with_numbers(value: Any, place: str, depth: int = 0) -> Any:
     if depth > NESTING_LIMIT:
         raise RecipeError(f"{place} {TOO_DEEP}")
     if isinstance(value, dict):
-        return {key: _with_numbers(item, place, depth + 1) for key, item in value.items()}
+        return type(value)((key, _with_numbers(item, place, depth + 1)) for key, item in value.items())
     if isinstance(value, list):
         return [_with_numbers(item, place, depth + 1) for item in value]
     if isinstance(value, Number):

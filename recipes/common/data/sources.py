@@ -10,7 +10,8 @@ from typing import Any
 import datasets
 
 from ..errors import RecipeError
-from .formats import Columns, FileOptions
+from .columns import Columns
+from .formats import FileOptions
 from .records import Record, list_files, read_dataset, read_file
 
 
@@ -37,16 +38,20 @@ def from_files(paths: str | Sequence[str], columns: Columns, options: FileOption
 
 def from_hub(names: Sequence[str], split: str, columns: Columns, options: FileOptions, stream: bool) -> Source | None:
     """The split of those data sets that have it, joined."""
-    parts = {name: splits[split] for name in names if split in (splits := load_splits(name, stream))}
+    parts = {name: splits[split] for name in names if split in (splits := text_splits(name, stream))}
     if not parts:
         return None
 
     def read(notes: Counter[str]) -> Iterator[Record]:
         for name, rows in parts.items():
-            yield from read_dataset(name, rows, columns, options, notes)
+            if isinstance(rows, list):
+                yield from from_files(rows, columns, options).read(notes)
+            else:
+                yield from read_dataset(name, rows, columns, options, notes)
 
-    files = [Path(file["filename"]) for rows in parts.values() for file in getattr(rows, "cache_files", ())]
-    key = [list(parts), split, list(map(file_identity, files)), columns, astuple(options)]
+    files = [file for rows in parts.values() if isinstance(rows, list) for file in rows]
+    files += [file["filename"] for rows in parts.values() for file in getattr(rows, "cache_files", ())]
+    key = [list(parts), split, [file_identity(Path(file)) for file in files], columns, astuple(options)]
     return Source(f"{', '.join(parts)} ({split})", key, read)
 
 
@@ -54,11 +59,32 @@ def from_example(split: str, records: Callable[[], Iterable[Record]]) -> Source:
     return Source("the embedded example", [split, sys.version], lambda _: records())
 
 
+def text_splits(name: str, stream: bool) -> Any:
+    """Give each split's rows, or the paths of its local CSV or JSON files, in which `datasets` would make 7 of 007."""
+    if is_local(name) and (builder := _load(datasets.load_dataset_builder, name)).name in ("csv", "json"):
+        return {str(split): list(files) for split, files in builder.config.data_files.items()}
+    return load_splits(name, stream)
+
+
+def is_local(name: str) -> bool:
+    """Tell whether a data set's name is that of a folder."""
+    return Path(_parts(name)[0]).is_dir()
+
+
 def load_splits(name: str, stream: bool) -> Any:
+    return _load(datasets.load_dataset, name, streaming=stream)
+
+
+def _parts(name: str) -> tuple[str, str | None, str | None]:
     unpinned, _, revision = name.partition("@")
     path, _, configuration = unpinned.partition(":")
+    return path, configuration or None, revision or None
+
+
+def _load(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    path, configuration, revision = _parts(name)
     try:
-        return datasets.load_dataset(path, configuration or None, revision=revision or None, streaming=stream)
+        return load(path, configuration, revision=revision, **options)
     except (OSError, ValueError, RuntimeError) as error:
         raise RecipeError(
             f"{name}: the data set cannot be loaded: {' '.join(str(error).split())} Give `--data.dataset_name` as"

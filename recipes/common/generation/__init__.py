@@ -4,11 +4,12 @@ All that changes from token to token lives in tensors that are updated in place,
 """
 
 from .cache import KeyValueCache, cache_argument, keys_and_values
-from .search import Search, make_search
+from .search import Answer, Search, make_search
 from .settings import Settings
 from .steps import SpeedUp, Step, cuda_graph, steps_between_checks
 
 __all__ = [
+    "Answer",
     "KeyValueCache",
     "Search",
     "Settings",

@@ -1,7 +1,8 @@
 """The state of a search. Each slot holds one prompt, advances at its own pace, and can be refilled when done."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from torch import Tensor
 from .scores import constrain, is_among, sample
 from .settings import Settings
 from .steps import SpeedUp, Step
+
+
+class Answer(NamedTuple):
+    """The new tokens of one continuation, the end token included."""
+
+    tokens: list[int]
+    log_probabilities: list[float]
+    """The model's own for each token, before temperature, penalties and bans."""
 
 
 def make_search(settings: Settings, slots: int, size: int, device: torch.device, speed_up: SpeedUp | None) -> "Search":
@@ -24,12 +33,15 @@ class Search:
     ) -> None:
         self.settings, self.beams = settings, settings.num_beams
         self.tokens = torch.zeros(slots * self.beams, size, dtype=torch.long, device=device)
+        self._log_probabilities = torch.zeros_like(self.tokens, dtype=torch.float32)  # of each new token
         self.start, self.length, self.limit = (self.tokens.new_ones(slots, 1) for _ in range(3))
         self.done = self.tokens.new_ones(slots, 1, dtype=torch.bool)
         self.logits = self.tokens.new_zeros(1, dtype=torch.float32)  # [rows, vocabulary] once that is known
         self.parents: Tensor | None = None  # the row that each row continues, where that can be another
         self._draws = torch.zeros_like(self.tokens, dtype=torch.float32) if settings.do_sample else None
-        self._step = Step(self._add_token, device, speed_up)
+        answers = settings.num_return_sequences // settings.slots_per_prompt
+        self._progress = self.tokens.new_zeros(slots, 2 + answers)  # `done`, `start` and lengths, for one download
+        self._step = Step(self._advance, device, speed_up)
 
     def admit(
         self,
@@ -57,7 +69,7 @@ class Search:
         ):
             fill_slots(state, slots, value, len(state) // len(self.done))
         if self._draws is not None:
-            # Drawn on the host, one stream per prompt: neither the device nor the prompt's neighbours matter.
+            # Drawn on the host, one stream per slot: neither the device nor the slot's neighbours matter.
             streams = (torch.Generator().manual_seed(seed) for seed in seeds)
             draws = [torch.rand(size, generator=stream, dtype=torch.float32) for stream in streams]
             self._draws.index_copy_(0, slots, torch.stack(draws).to(device))
@@ -73,7 +85,35 @@ class Search:
 
     def best(self) -> tuple[Tensor, Tensor]:
         """The tokens [slots, size], prompt included, and their length [slots, 1]. Final where `done` is set."""
-        return self.tokens, self.length
+        tokens, _, length = self._results()
+        return tokens[:, 0], length[:, 0]
+
+    def fetch(self, slots: Iterable[int], *, unfinished: bool = False) -> list[tuple[int, bool, list[Answer]]]:
+        """List the slots that are done, or all of them if `unfinished`: each with that flag, and its answers.
+
+        The host waits once to learn how far they are, and once more if there are answers to fetch.
+        """
+        progress = self._progress.cpu().tolist()
+        if not (slots := [slot for slot in slots if unfinished or progress[slot][0]]):
+            return []
+        tokens, log_probabilities, _ = self._results()
+        with torch.autocast(tokens.device.type, enabled=False):  # float32 holds every token's number exactly
+            rows = torch.stack([tokens.float(), log_probabilities], 2).cpu()
+        fetched = []
+        for slot in slots:
+            done, start, *ends = progress[slot]
+            parts = (row[:, start:end].tolist() for row, end in zip(rows[slot], ends, strict=True))
+            fetched.append((slot, bool(done), [Answer(list(map(int, new)), scores) for new, scores in parts]))
+        return fetched
+
+    def _results(self) -> tuple[Tensor, ...]:
+        """Give the tokens and their log-probabilities [slots, answers, size], and the length [slots, answers, 1]."""
+        return self.tokens[:, None], self._log_probabilities[:, None], self.length[:, None]
+
+    def _advance(self) -> None:
+        self._add_token()
+        *_, length = self._results()
+        self._progress.copy_(torch.cat([self.done.long(), self.start, length.flatten(1)], 1))
 
     def _add_token(self) -> None:
         scores = constrain(self.logits, self.tokens, self.length, self.start, self.settings)
@@ -81,16 +121,19 @@ class Search:
             token = scores.argmax(1, keepdim=True)
         else:
             token = sample(scores, self._draws.gather(1, self.length - self.start), self.settings)
-        self.tokens.copy_(self._with_token(self.tokens, token, self.length))
+        is_next = self._is_next()
+        self.tokens.copy_(torch.where(is_next, token, self.tokens))
+        log_probability = self.logits.log_softmax(1).gather(1, token)
+        self._log_probabilities.copy_(torch.where(is_next, log_probability, self._log_probabilities))
         self.length.add_((~self.done).long())
         self.done.copy_(self.done | is_among(token, self.settings.eos_token_id) | (self.length >= self.limit))
 
     def _per_row(self, per_slot: Tensor) -> Tensor:
         return per_slot.expand(-1, self.beams).reshape(-1, 1)
 
-    @staticmethod
-    def _with_token(tokens: Tensor, token: Tensor, position: Tensor) -> Tensor:
-        return torch.where(torch.arange(tokens.shape[1], device=tokens.device) == position, token, tokens)
+    def _is_next(self) -> Tensor:
+        """Mark the place [rows, size] of each row's next token."""
+        return torch.arange(self.tokens.shape[1], device=self.tokens.device) == self._per_row(self.length)
 
 
 class BeamSearch(Search):
@@ -105,10 +148,14 @@ class BeamSearch(Search):
         self.parents = torch.arange(slots * self.beams, device=device)
         self._running = self.logits.new_zeros(slots, self.beams)  # the log-probability of each beam
         self._finished = self.logits.new_zeros(slots, self.beams)  # the best scores of ended ones, highest first
-        self._best, self._best_length = self.tokens.new_zeros(slots, size), self.length.clone()
+        # Their tokens, log-probabilities and lengths, in that order.
+        self._ended = tuple(
+            like.new_zeros(slots, self.beams, like.shape[1])
+            for like in (self.tokens, self._log_probabilities, self.length)
+        )
 
-    def best(self) -> tuple[Tensor, Tensor]:
-        return self._best, self._best_length
+    def _results(self) -> tuple[Tensor, ...]:
+        return tuple(state[:, : self.settings.num_return_sequences] for state in self._ended)
 
     def _add_token(self) -> None:
         beams, (slots, vocabulary) = self.beams, (len(self.done), self.logits.shape[1])
@@ -119,31 +166,39 @@ class BeamSearch(Search):
         finished = self._finished.masked_fill(is_new, -math.inf)
 
         history = self.tokens, self._per_row(self.length), self._per_row(self.start)
-        totals = constrain(self.logits.log_softmax(1), *history, self.settings) + running.view(-1, 1)
+        log_probabilities = self.logits.log_softmax(1)
+        totals = constrain(log_probabilities, *history, self.settings) + running.view(-1, 1)
         # So many candidates that enough go on even if every beam's best ones are end tokens.
         totals, choice = totals.view(slots, -1).topk(max(2, 1 + len(self.settings.eos_token_id)) * beams)
         parent, token = first_row + choice // vocabulary, choice % vocabulary
+        candidates = parent, token, log_probabilities.view(slots, -1).gather(1, choice)
         length = self.length + (~self.done).long()
         ends = is_among(token, self.settings.eos_token_id) | (length >= self.limit)
 
         scores = (totals / self._penalty(length)).masked_fill(~ends | self.done, -math.inf)[:, :beams]
-        top, winner = scores.max(1, keepdim=True)
-        is_record = top > finished[:, :1]
-        record = self._continued(parent.gather(1, winner), token.gather(1, winner), self.length)
-        self._best.copy_(torch.where(is_record, record, self._best))
-        self._best_length.copy_(torch.where(is_record, length, self._best_length))
-        finished = torch.cat([finished, scores], 1).topk(beams).values
+        finished, winners = torch.cat([finished, scores], 1).topk(beams)
+        winners = 2 * first_row + torch.where(self.done, rank, winners)  # or equal scores might still change places
+        ending = *self._continued(*(part[:, :beams] for part in candidates)), self._per_row(length)
+        for state, new in zip(self._ended, ending, strict=True):
+            both = torch.cat([state, new.view_as(state)], 1).flatten(0, 1)
+            state.copy_(both.index_select(0, winners.view(-1)).view_as(state))
 
         running, kept = totals.masked_fill(ends, -math.inf).topk(beams)
-        self.parents.copy_(parent.gather(1, kept).view(-1))
-        self.tokens.copy_(self._continued(self.parents, token.gather(1, kept), self._per_row(self.length)))
+        parent, token, log_probability = (part.gather(1, kept) for part in candidates)
+        tokens, log_probabilities = self._continued(parent, token, log_probability)
+        self.parents.copy_(parent.view(-1))
+        self.tokens.copy_(tokens)
+        self._log_probabilities.copy_(log_probabilities)
         self._running.copy_(running)
         self._finished.copy_(finished)
         self.length.copy_(length)
         self.done.copy_(self.done | (length >= self.limit) | self._is_settled(running[:, :1], finished[:, -1:]))
 
-    def _continued(self, rows: Tensor, token: Tensor, position: Tensor) -> Tensor:
-        return self._with_token(self.tokens.index_select(0, rows.view(-1)), token.view(-1, 1), position)
+    def _continued(self, parent: Tensor, token: Tensor, log_probability: Tensor) -> list[Tensor]:
+        """Give the tokens and log-probabilities of the parents' rows with one more each. All are [slots, beams]."""
+        rows, is_next = parent.reshape(-1), self._is_next()
+        pairs = (self.tokens, token), (self._log_probabilities, log_probability)
+        return [torch.where(is_next, new.reshape(-1, 1), state.index_select(0, rows)) for state, new in pairs]
 
     def _penalty(self, length: Tensor) -> Tensor:
         return (length - self.start).float() ** self.settings.length_penalty

@@ -8,7 +8,6 @@ from transformers import GenerationConfig
 _SAMPLING = {"temperature", "top_k", "top_p", "min_p", "top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 # Settings that would change the tokens and are not offered, each with the value that turns it off.
 _NOT_OFFERED = {
-    "num_return_sequences": 1,
     "num_beam_groups": 1,
     "typical_p": 1,
     "guidance_scale": 1,
@@ -20,7 +19,10 @@ _NOT_OFFERED = {
     **dict.fromkeys(("stop_strings", "max_time", "dola_layers", "watermarking_config")),
 }
 _RANGES = {
-    "num_beams": ("a whole number from 1", lambda value: type(value) is int and value >= 1),
+    **dict.fromkeys(
+        ("num_beams", "num_return_sequences"),
+        ("a whole number from 1", lambda value: type(value) is int and value >= 1),
+    ),
     **dict.fromkeys(
         ("top_k", "no_repeat_ngram_size", "min_length", "min_new_tokens"),
         ("a whole number from 0", lambda value: type(value) is int and value >= 0),
@@ -37,6 +39,7 @@ class Settings:
 
     eos_token_id: tuple[int, ...] = ()
     num_beams: int = 1
+    num_return_sequences: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
     do_sample: bool = False
@@ -56,6 +59,16 @@ class Settings:
                 raise ValueError(f"`{name}` must be {expected}, but is {getattr(self, name)!r}.")
         if self.do_sample and self.num_beams > 1:
             raise ValueError("Sampling within a beam search is not offered. Set `do_sample` to false, or use one beam.")
+        if not self.do_sample and self.num_return_sequences > self.num_beams:
+            raise ValueError(
+                f"`num_return_sequences={self.num_return_sequences}` needs `do_sample` set to true, or at least as many"
+                f" beams, but `num_beams` is {self.num_beams}."
+            )
+
+    @property
+    def slots_per_prompt(self) -> int:
+        """How many slots of a search a prompt takes. Each sample has its own, while one holds all beams."""
+        return self.num_return_sequences if self.do_sample else 1
 
     @classmethod
     def of(cls, config: GenerationConfig, **overrides: Any) -> "Settings":

@@ -8,7 +8,6 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_hpu_recipes.common.errors import RecipeError
-from lightning_hpu_recipes.llm import chat
 from tests.recipes.llm import tiny
 from tests.recipes.tiny import metrics, predictions
 
@@ -29,8 +28,8 @@ def write(name, rows):
     return name
 
 
-def save(kind="llama"):
-    model, tokenizer = tiny.save(kind)
+def save(kind="llama", **sizes):
+    model, tokenizer = tiny.save(kind, **sizes)
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained("tiny")
     write("chat.jsonl", [{"id": at, "messages": turns(*pair)} for at, pair in enumerate(PAIRS)])
@@ -40,24 +39,6 @@ def save(kind="llama"):
 def validate(name, *words):
     tiny.run("validate", f"--data.validation_file={name}", "--data.max_length=32", "--overwrite", *words)
     return metrics("out")["val_loss"]
-
-
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (None, "Hi<|im_end|> b\n<|im_end|>"),
-        (
-            "{% for m in messages %}[{{ m.role }}]{{ m.content | trim }} <|im_end|>\n{% endfor %}",
-            "Hi <|im_end|>b <|im_end|>",
-        ),
-        ("{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n{% endfor %}", "Hi\nb\n<|im_end|>"),
-    ],
-)
-def test_the_labels_are_the_assistants_turns_and_their_ends(template, expected):
-    tokenizer = AutoTokenizer.from_pretrained(tiny.SMOL)
-    tokenizer.chat_template = template or tokenizer.chat_template
-    _, labels = chat.tokens_and_labels(tokenizer, turns("Hi", "Hi", "a", " b\n"), 100)
-    assert tokenizer.decode([label for label in labels if label >= 0]).replace("\n b", " b").lstrip("\n") == expected
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
@@ -90,11 +71,36 @@ def test_every_way_of_saving_gives_the_loss_of_each_answer_alone(kind):
 def test_long_conversations_are_counted_and_broken_ones_are_named(caplog):
     save()
     validate(write("long.jsonl", [{"messages": turns(*texts)} for texts in (("w1", "w2 " * 40), ("w1 " * 40, "w2"))]))
-    assert "1 conversations truncated to 32 tokens, 1 conversations skipped" in caplog.text
+    assert "1 answers truncated at 32 tokens" in caplog.text
+    assert "1 answers skipped, which start beyond 32 tokens" in caplog.text
     with pytest.raises(RecipeError, match=r"bad\.jsonl: line 2 has the role 'robot'"):
         validate(
             write("bad.jsonl", [{"messages": turns("w1", "w2")}, {"messages": [{"role": "robot", "content": "w1"}]}])
         )
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_rows_are_as_long_as_the_longest_conversation_needs(kind):
+    save(kind, max_position_embeddings=700)
+    rows = [{"messages": turns("w1 " * words, "w2 w3")} for words in (1, 600, 30)]
+    data = tiny.run("validate", f"--data.validation_file={write('long.jsonl', rows)}").datamodule
+    samples = data.samples("validation")
+    assert sum(samples["tokens"]) == 3 * 3
+    assert {len(row) for row in samples["input_ids"]} == {640}
+
+
+def test_a_run_of_format_2_on_conversations_goes_on_and_one_on_documents_is_unchanged():
+    save()
+    tiny.write_texts("texts.jsonl", "text", 30)
+    for name in ("texts", "chat"):
+        words = *FIT, f"--data.train_file={name}.jsonl", "--data.batch_size=1", "--data.max_length=12"
+        data = tiny.run("fit", *words, "--trainer.max_steps=1", folder=name).datamodule
+        checkpoint = torch.load(path := f"{name}/checkpoints/last.ckpt")
+        assert (checkpoint["data_version"], data.data_version) == (3, 2 if name == "texts" else 3)
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]["samples"] += 1
+    torch.save(checkpoint | {"data_version": 2, "data_digest": 7}, path)
+    with pytest.warns(UserWarning, match="goes on with today's preparation"):
+        assert tiny.run("fit", "--resume", "--trainer.max_steps=3", folder="chat").trainer.global_step == 3
 
 
 def test_predict_takes_conversations_a_system_prompt_and_stop_strings():
@@ -140,8 +146,8 @@ def test_an_adapter_is_exported_alone_trained_further_and_generates():
     adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("tiny"), "first/model")
     assert {name.split(".")[-4] for name, _ in adapted.named_parameters() if "lora_" in name} == {"q_proj", "v_proj"}
     adapter = "--model.model_name_or_path=first/model"
-    tiny.run("predict", adapter, "--data.prompt=w1 w2", "--model.max_new_tokens=8", folder="answers")
-    assert predictions("answers") == tiny.records(adapted.merge_and_unload(), tokenizer, ["w1 w2"], 8)
+    tiny.run("predict", adapter, "--data.prompt=w19 w1 </s> w20", "--model.max_new_tokens=8", folder="answers")
+    assert predictions("answers") == tiny.records(adapted.merge_and_unload(), tokenizer, ["w19 w1 </s> w20"], 8)
     tiny.run("fit", *FIT, adapter, "--data.validation_file=chat.jsonl", folder="second")
     assert validate("chat.jsonl") > metrics("second")["val_loss_before"] > metrics("second")["val_loss"]
     assert validate("chat.jsonl", "--model.model_name_or_path=second/model") == pytest.approx(

@@ -1,5 +1,7 @@
+import json
 import random
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -50,7 +52,7 @@ def test_packing_keeps_each_target_once_and_wastes_little(seed):
     )
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom"])
 def test_packed_documents_have_the_loss_that_they_have_alone(kind):
     model, tokenizer = tiny.save(kind)
     expected = loss_of_each_alone(model, documents(tokenizer, tiny.write_texts("train.jsonl", "text", 11)))
@@ -59,12 +61,19 @@ def test_packed_documents_have_the_loss_that_they_have_alone(kind):
     assert metrics("out")["val_perplexity"] == pytest.approx(expected.exp().item(), rel=1e-4)
 
 
-def test_bloom_has_the_loss_of_transformers_on_the_packed_rows():
-    model, _ = tiny.save("bloom")
-    tiny.write_texts("train.jsonl", "text", 11)
-    rows = tiny.run("validate", *DATA).datamodule.samples("validation").with_format("torch")[:]
-    expected = model(rows["input_ids"], labels=rows["labels"].roll(1, 1)).loss
-    assert metrics("out")["val_loss"] == pytest.approx(expected.item(), rel=1e-5)
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_test_writes_the_loss_of_each_document(ranks):
+    model, tokenizer = tiny.save()
+    texts = tiny.write_texts("test.jsonl", "text", 11, longest=40)
+    rows = [{"id": 10 * at, "text": text} for at, text in enumerate(texts)]
+    Path("test.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    words = "--data.test_file=test.jsonl", "--data.max_length=48", "--data.batch_size=3", "--data.keep_columns=[id]"
+    fork_ranks(lambda: tiny.run("test", *words, accelerator="hpu") and None, ranks=ranks)
+    written = [json.loads(line) for line in Path("out/losses.jsonl").read_text().splitlines()]
+    for at, (row, tokens) in enumerate(zip(written, documents(tokenizer, texts), strict=True)):
+        loss, count = model(tokens[None], labels=tokens[None]).loss.item(), len(tokens) - 1
+        expected = {"id": 10 * at, "row": at + 1, "loss": loss, "log_probability": -loss * count, "tokens": count}
+        assert row == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_step_is_that_of_plain_pytorch_on_the_unpacked_documents():
@@ -98,6 +107,14 @@ def test_two_sharded_cards_train_as_one_process_does(strategy, lora_rank):
     assert all(fork_ranks(fuses_rms_norm, ranks=2, env={config.VARIABLE: '{"use_fused_rms_norm": true}'}))
     assert metrics("two")["val_loss"] == pytest.approx(metrics("one")["val_loss"], rel=1e-4)
     torch.testing.assert_close(weights("two"), weights("one"), atol=2e-4, rtol=0)
+
+
+def test_lora_trains_under_zero_3_in_mixed_precision(saved):
+    options = *FIT, "--model.lora_rank=2", "--trainer.precision=bf16-mixed"
+    tiny.run("fit", *options, "--data.batch_size=4", folder="one")
+    options += "--data.batch_size=2", "--trainer.strategy=deepspeed_stage_3"
+    fork_ranks(lambda: tiny.run("fit", *options, accelerator="hpu", folder="two") and None, ranks=2)
+    assert metrics("two")["val_loss"] == pytest.approx(metrics("one")["val_loss"], rel=0.02)
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "gpt2"])

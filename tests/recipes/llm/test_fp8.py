@@ -61,7 +61,8 @@ def test_predict_with_graphs_and_a_split_model(ranks, is_lazy):
 
     fork_ranks(predict, ranks=ranks, lazy=is_lazy, env=env)
     pairs = zip(recipes.predictions("out"), tiny.records(model, tokenizer, texts, 3), strict=True)
-    assert sum(ours == theirs for ours, theirs in pairs) >= 12  # rounding decides between a random model's scores
+    # Rounding decides between a random model's scores.
+    assert sum(ours["prediction"] == theirs["prediction"] for ours, theirs in pairs) >= 12
 
 
 def test_the_cpu_is_refused():

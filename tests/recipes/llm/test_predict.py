@@ -52,10 +52,15 @@ def test_one_prompt_stays_text_and_its_continuation_is_printed(prompt, capsys):
 
 
 def test_samples_do_not_depend_on_batch_size_rank_count_or_device():
-    greedy, sampling = prepare(), '--model.generation={"do_sample": true, "temperature": 2.0}'
+    greedy, sampling = (
+        prepare(),
+        '--model.generation={"do_sample": true, "temperature": 2.0, "num_return_sequences": 2}',
+    )
     tiny.run("predict", *FILE, sampling, "--data.batch_size=5", folder="one")
     fork_ranks(lambda: bool(tiny.run("predict", *FILE, sampling, accelerator="hpu", folder="two")), ranks=2, lazy=True)
-    assert predictions("one") == predictions("two") != greedy
+    one, two = ([row["samples"] for row in predictions(folder)] for folder in ("one", "two"))
+    assert two == [[pytest.approx(sample, abs=1e-3) for sample in row] for row in one]
+    assert [row[0]["prediction"] for row in one] != [row["prediction"] for row in greedy]
 
 
 def test_an_interrupted_run_continues_with_what_is_left(monkeypatch):
@@ -181,7 +186,7 @@ def test_no_rank_holds_the_whole_model_on_its_card_or_in_host_memory(kind):
         ("predict", ['--model.generation={"top_p": 0.5}'], "applies only to sampling"),
         ("predict", ["--data.prompt=w1"], "not both"),
         ("fit", ["--model.tensor_parallel=2", "--data.max_length=16"], "is for `predict`"),
-        ("fit", [], "512, beyond the model's context of 160"),
+        ("fit", ["--data.max_length=512"], "512, beyond the model's context of 160"),
     ],
 )
 def test_mistakes_are_named(command, options, message):

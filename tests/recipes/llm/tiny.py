@@ -6,6 +6,7 @@ import random
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import (
@@ -70,11 +71,25 @@ def generate(model, prompt, max_new_tokens, **settings):
     return output[0, len(prompt) :].tolist()
 
 
+@torch.no_grad()
+def log_probabilities(model, prompt, tokens):
+    """What one plain forward pass gives each of the tokens after the prompt."""
+    logits = model(torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+    return logits.float().log_softmax(1)[range(len(tokens)), tokens].tolist()
+
+
+def described(model, tokenizer, prompt, tokens):
+    return {
+        "prediction": tokenizer.decode(tokens, skip_special_tokens=True),
+        "new_tokens": len(tokens),
+        "log_probability": pytest.approx(sum(log_probabilities(model, prompt, tokens)), abs=1e-3),
+    }
+
+
 def records(model, tokenizer, texts, max_new_tokens, **settings):
-    outputs = [generate(model, tokenizer.encode(text), max_new_tokens, **settings) for text in texts]
     return [
-        {"prompt": text, "prediction": tokenizer.decode(tokens, skip_special_tokens=True), "new_tokens": len(tokens)}
-        for text, tokens in zip(texts, outputs, strict=True)
+        {"prompt": text, **described(model, tokenizer, prompt, generate(model, prompt, max_new_tokens, **settings))}
+        for text, prompt in zip(texts, map(tokenizer.encode, texts), strict=True)
     ]
 
 

@@ -14,9 +14,11 @@ BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_line
 
 
 def tiny(family):
-    """`sd`, `sd2` (v-prediction), `sdxl` or `sd3`, each with the scheduler that it is published with."""
+    """`sd`, `sd2` (v-prediction), `sdxl`, `sd3` or `sd3-16` (its real latent channels), with their usual schedulers."""
     torch.manual_seed(0)
-    pipeline = {"sd": _sd, "sd2": lambda: _sd(version=2), "sdxl": _sdxl, "sd3": _sd3}[family]()
+    pipeline = {"sd": _sd, "sd2": lambda: _sd(version=2), "sdxl": _sdxl, "sd3": _sd3, "sd3-16": lambda: _sd3(16)}[
+        family
+    ]()
     pipeline.set_progress_bar_config(disable=True)
     for part in pipeline.components.values():
         if isinstance(part, torch.nn.Module):
@@ -104,13 +106,13 @@ def _sdxl():
     )
 
 
-def _sd3():
+def _sd3(channels=4):
     pieces = ["<pad>", "</s>", "<unk>", "▁", *"abcdefghijklmnopqrstuvwxyz"]
     t5 = transformers.T5Config(vocab_size=len(pieces), d_model=24, d_kv=4, d_ff=16, num_layers=1, num_heads=1)
     transformer = diffusers.SD3Transformer2DModel(
         sample_size=SIZE // 2,
-        in_channels=4,
-        out_channels=4,
+        in_channels=channels,
+        out_channels=channels,
         num_layers=2,
         attention_head_dim=8,
         num_attention_heads=2,
@@ -122,7 +124,13 @@ def _sd3():
     return diffusers.StableDiffusion3Pipeline(
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        vae=_vae(shift_factor=0.06, scaling_factor=1.5, use_quant_conv=False, use_post_quant_conv=False),
+        vae=_vae(
+            latent_channels=channels,
+            shift_factor=0.06,
+            scaling_factor=1.5,
+            use_quant_conv=False,
+            use_post_quant_conv=False,
+        ),
         text_encoder=_clip(transformers.CLIPTextModelWithProjection),
         text_encoder_2=_clip(transformers.CLIPTextModelWithProjection),
         text_encoder_3=transformers.T5EncoderModel(t5),

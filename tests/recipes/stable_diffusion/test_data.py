@@ -43,6 +43,15 @@ def test_captions_in_a_table_equal_captions_beside_the_images(album, name):
     assert read(album) == read(album / name) == expected
 
 
+def test_columns_that_are_not_read_are_named_once(album, caplog):
+    move_captions(album, "metadata.jsonl", TABLES["metadata.jsonl"])
+    read(album)  # what this caches must not hide the new column
+    move_captions(album, "metadata.jsonl", TABLES["metadata.jsonl"].replace("}", ', "artist": "me"}'))
+    with caplog.at_level(logging.INFO, "lightning.pytorch"):
+        read(album)
+    assert caplog.text.count("artist") == 1
+
+
 def test_a_folder_as_people_have_it(album):
     expected = read(album)
     (album / "0.png").rename(album / "0.PNG")
@@ -108,7 +117,7 @@ def test_a_hub_data_set_gives_what_its_folder_gives(album):
 
 def test_a_folder_without_images_is_refused(album):
     shutil.rmtree(album)
-    with pytest.raises(RecipeError, match="no such folder"):
+    with pytest.raises(RecipeError, match=r"--data\.train_file.*no such folder"):
         read(album)
     album.mkdir()
     with pytest.raises(RecipeError, match="holds no images"):

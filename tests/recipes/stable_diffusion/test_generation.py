@@ -1,4 +1,5 @@
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from PIL import Image
 from lightning_hpu import emulator
 from lightning_hpu_recipes.common.errors import RecipeError
 from lightning_hpu_recipes.stable_diffusion import ImageWriter, StableDiffusionDataModule, StableDiffusionModule
-from tests.processes import fork_ranks
+from tests.processes import ROOT, fork_ranks
 from tests.recipes.stable_diffusion.pipelines import BETAS, FAMILIES, reference, tiny, with_safety_checker
 from tests.recipes.stable_diffusion.runs import QUIET, CountsPerBatch, command, on_card
 
@@ -116,6 +117,54 @@ def test_checkpoints_with_other_parts(change):
     assert_drawn_as_by(pipeline, draw(on_cpu(), "model"))
 
 
+def test_what_the_pipeline_corrects_in_old_files_holds_for_every_scheduler():
+    tiny("sd").save_pretrained("old")
+    betas = {name: value for name, value in BETAS.items() if name != "steps_offset"}
+    Path("old/scheduler/scheduler_config.json").write_text(json.dumps({"_class_name": "DDIMScheduler", **betas}))
+    index = Path("old/model_index.json")
+    index.write_text(index.read_text().replace("PNDMScheduler", "DDIMScheduler"))
+    for name, kind in ((None, "DDIM"), ("ddim", "DDIM"), ("ddpm", "DDPM"), ("pndm", "PNDM")):
+        scheduler = getattr(diffusers, f"{kind}Scheduler").from_pretrained("old", subfolder="scheduler")
+        pipeline = diffusers.DiffusionPipeline.from_pretrained("old", scheduler=scheduler)
+        assert pipeline.scheduler.config.steps_offset == 1
+        assert_drawn_as_by(pipeline, draw(on_cpu(), "old", PROMPTS[:2], scheduler=name))
+    config = Path("old/unet/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"_diffusers_version": "0.6.0"}))
+    assert StableDiffusionModule("old").size == StableDiffusionModule("old", from_scratch=True).size == (128, 128)
+    assert StableDiffusionModule("old", from_scratch=True, config={"sample_size": 4}).size == (8, 8)
+
+
+@pytest.mark.parametrize("name", ["flow_matching", "dpm_solver++"])
+def test_another_scheduler_keeps_the_shift_of_a_flow(name):
+    pipeline, dynamic = tiny("sd3"), {"use_dynamic_shifting": name == "dpm_solver++"}
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": 3.0}
+    euler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, max_shift=2.0, **dynamic)
+    dpm = diffusers.DPMSolverMultistepScheduler.from_config(euler.config, **flow)
+    dpm.register_to_config(shift=1.0)  # as if it had never been Euler's
+    pipeline.scheduler, wanted = (dpm, euler) if name == "flow_matching" else (euler, dpm)
+    pipeline.save_pretrained("model")
+    pipeline.scheduler = wanted
+    assert_drawn_as_by(pipeline, draw(on_cpu(), "model", PROMPTS[:2], scheduler=name))
+
+
+@pytest.mark.hpu
+@pytest.mark.parametrize("family", ["sd", *(pytest.param(f, marks=pytest.mark.exhaustive) for f in ("sdxl", "sd3"))])
+def test_the_manuals_image_to_image_and_inpainting_give_on_a_card_what_they_give_on_the_cpu(family, lazy):
+    tiny("sd3-16" if family == "sd3" else family).save_pretrained("runs/tuned/model")
+    page = (ROOT / "docs/recipes/stable_diffusion.md").read_text().partition("## Image-to-image")[2]
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)).save("photo.png")
+    Image.fromarray(np.tri(16, dtype=np.uint8) * 255).save("mask.png")
+    images = {}
+    for device in ("cpu", "hpu"):
+        names = {}
+        exec(code.replace('"hpu"', repr(device)).replace("steps=30", "steps=5"), names)
+        assert {names[name].device.type for name in ("redraw", "inpaint")} == {device}
+        images[device] = np.array([Image.open(f"{name}.png") for name in ("redrawn", "inpainted")], dtype=int)
+    np.testing.assert_allclose(images["hpu"], images["cpu"], atol=1)
+    assert np.abs(images["cpu"][0] - images["cpu"][1]).mean() > 1
+
+
 @pytest.mark.hpu
 def test_the_safety_checker_is_on_until_it_is_turned_off():
     with_safety_checker(tiny("sd"), threshold=-2).save_pretrained("strict")
@@ -195,6 +244,7 @@ def test_truncated_prompts_are_counted(saved):
         ("sd3", {"scheduler": "ddim"}, "Choose one of flow_matching, dpm_solver"),
         ("sd", {"scheduler": "flow_matching"}, "cannot drive a StableDiffusionPipeline"),
         ("sd3", {"height": 18}, "multiples of 4"),
+        ("sd", {"variant": "fp61"}, "--model.variant fp61"),
         ("sd", {"width": 0}, "above 0"),
         ("sd/model_index.json", {}, "from_single_file"),
         ("sd", {"from_scratch": True, "config": {"depth": 3}}, "does not have"),

@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from diffusers import DDPMScheduler
+from diffusers import DDPMScheduler, EDMEulerScheduler, HeunDiscreteScheduler
 
+from lightning_hpu_recipes.common.errors import RecipeError
 from lightning_hpu_recipes.stable_diffusion.numerics import keep_timesteps_exact
 from lightning_hpu_recipes.stable_diffusion.objective import Objective
 from lightning_hpu_recipes.stable_diffusion.pipelines import take_apart
@@ -55,6 +56,17 @@ def test_the_loss_is_that_of_diffusers(name, snr_gamma):
     expected = diffusers_losses(name, tiny(name), pixels, torch.tensor(levels), *torch.stack(noises, 1), snr_gamma)
     losses = objective(family.encode_images(pixels), family.encode_text(CAPTIONS), FRAMING, SEEDS)
     torch.testing.assert_close(losses, expected)
+
+
+def test_training_takes_the_noise_schedule_that_the_pipeline_draws_with():
+    def loss_with(scheduler):
+        family.pipeline.scheduler = scheduler
+        return Objective(family)(torch.ones(3, 2, 4, 8, 8), family.encode_text(CAPTIONS), FRAMING, SEEDS)
+
+    family, heun = take_apart(tiny("sd")), HeunDiscreteScheduler()  # its default betas are not those of DDPM
+    torch.testing.assert_close(loss_with(heun), loss_with(DDPMScheduler(trained_betas=heun.betas.tolist())))
+    with pytest.raises(RecipeError, match="EDMEulerScheduler has no table of betas"):
+        loss_with(EDMEulerScheduler())
 
 
 @pytest.mark.parametrize(("name", "share"), [("sd", 0.5), ("sd3", 0.728)])

@@ -2,12 +2,15 @@ import json
 import warnings
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
 from diffusers import DiffusionPipeline
 from lightning.pytorch import Callback, Trainer, seed_everything
+from packaging.version import Version
 from PIL import Image
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_hpu_recipes.common.errors import RecipeError
@@ -15,6 +18,7 @@ from lightning_hpu_recipes.stable_diffusion import StableDiffusionDataModule, St
 from tests.processes import fork_ranks
 from tests.recipes.stable_diffusion.pipelines import FAMILIES, reference, tiny
 from tests.recipes.stable_diffusion.runs import QUIET, CountsPerBatch, command, on_card
+from tests.recipes.test_best_model import STOPPING
 
 CACHES = {"cache_latents": True, "cache_text": True}
 
@@ -120,6 +124,35 @@ def test_the_export_loads_in_diffusers_and_draws_what_the_trained_model_draws(sa
     trained = predicted("--ckpt_path=run/checkpoints/last.ckpt")
     np.testing.assert_allclose(trained, by_diffusers(pipeline), atol=0.6)
     assert np.abs(trained - by_diffusers(tiny(family))).max() > 2
+
+
+@pytest.mark.hpu
+@pytest.mark.skipif(Version(lightning.__version__) < Version("2.6"), reason="WeightAveraging came with Lightning 2.6")
+@pytest.mark.parametrize(
+    ("lora", "averaged"),
+    [
+        pytest.param(True, False, marks=pytest.mark.exhaustive),
+        (True, True),
+        pytest.param(False, True, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_export_is_the_model_that_was_validated_at_the_best_step(saved, album, lora, averaged):
+    words = ["--trainer.callbacks+=WeightAveraging"] * averaged
+    words += [*STOPPING, "--trainer.callbacks+=tests.recipes.test_best_model.Judge", "--data.cache_text=true"]
+    words += ["--model.lora_rank=2"] * lora + ["--trainer.accelerator=hpu", "--trainer.val_check_interval=1"]
+    train(saved("sd"), album, *words, "--trainer.max_steps=3", "--trainer.num_sanity_val_steps=0", "--output_dir=run")
+    best, last = (torch.load(f"weights-{step}.pt") for step in (2, 3))
+    if lora:
+        file = load_file("run/model/pytorch_lora_weights.safetensors")
+        exported = {name.removeprefix("unet.").replace(".weight", ".default.weight"): file[name] for name in file}
+    else:
+        exported = DiffusionPipeline.from_pretrained("run/model").unet.state_dict()
+    torch.testing.assert_close(exported, {name: best[name] for name in exported}, rtol=0, atol=0)
+    assert any(not torch.equal(best[name], last[name]) for name in exported)
+    if lora and averaged:
+        stored = torch.load("run/checkpoints/last.ckpt")
+        assert all("lora_" in name for name in (*stored["state_dict"], *stored["current_model_state"]))
+        assert command("fit", "--output_dir=run", "--resume", "--trainer.max_steps=4").trainer.global_step == 4
 
 
 class Crash(Callback):
