@@ -68,6 +68,21 @@ def test_a_refused_command_changes_nothing():
     assert contents() == before
 
 
+def test_a_replaced_model_is_kept_whole_if_it_holds_the_users_own_files():
+    fit()
+    fit("--overwrite")
+    assert not list(Path("out").glob("model.*"))
+    for number, words in enumerate([("--resume", "--trainer.max_steps=3"), ("--overwrite",)], start=1):
+        Path("out/model/.git").mkdir()
+        Path("out/model/.git/HEAD").write_text(f"version {number}")
+        weights = Path("out/model/model.safetensors").read_bytes()
+        with pytest.warns(UserWarning, match=rf"kept as out/model\.earlier-{number}, since it holds \.git,"):
+            fit(*words)
+        assert Path(f"out/model.earlier-{number}/.git/HEAD").read_text() == f"version {number}"
+        assert Path(f"out/model.earlier-{number}/model.safetensors").read_bytes() == weights
+        assert Path("out/model/model.safetensors").read_bytes() != weights
+
+
 def test_a_new_learning_rate_takes_effect_on_resuming():
     fit()
     assert fit("--resume", "--trainer.max_steps=4", "--model.learning_rate=1e-3").trainer.optimizers[0].param_groups[0][

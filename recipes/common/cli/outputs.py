@@ -138,6 +138,8 @@ class RunFolder(Callback):
         try:
             with replacing(self.path / "model", leads=trainer.is_global_zero) as partial:
                 pl_module.export(partial)
+                if trainer.is_global_zero:
+                    files.set_aside_unless_covered(self.path / "model", partial)
         except (OSError, SafetensorError) as error:
             raise RecipeError(f"The model cannot be written to {self.path}: {error}. `--resume` tries again.") from None
         self._is_exported = True
