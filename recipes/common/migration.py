@@ -2,8 +2,8 @@
 
 Format 1 has no `data_version`, or has 1 there. Its data was prepared in a way that is gone: cells were stripped, and
 folders were read without their subfolders. Format 2 has 2. Its llm recipe chose other labels for conversations, left
-some of their columns out, and packed BLOOM's documents together. All its recipes turned CRLF within a cell of JSON or
-Parquet into LF, and let `datasets` guess the types in a local data set's CSV and JSON files.
+some of their columns out, and packed BLOOM's documents together. All its recipes turned CRLF within a cell into LF,
+and let `datasets` guess the types in a local data set's CSV and JSON files.
 """
 
 import json

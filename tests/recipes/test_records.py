@@ -74,10 +74,12 @@ def test_a_file_as_people_save_it_gives_the_clean_result(case):
     assert read(name, content, **options) == ROWS
 
 
-def test_a_crlf_within_json_or_parquet_is_data():
-    rows = pd.DataFrame([("a\r\nb", "c\r\n")], columns=["text", "summary"])
-    for name, content in (("a.json", rows.to_json(orient="records")), ("a.parquet", rows.to_parquet())):
-        assert read(name, content) == [("a\r\nb", "c\r\n")]
+def test_a_crlf_within_a_cell_is_data():
+    rows = pd.DataFrame([pair := ("a\r\nb\rc\nd", "e\r\n")], columns=["text", "summary"])
+    saved = {"a.json": rows.to_json(orient="records"), "a.parquet": rows.to_parquet(), "a.csv": rows.to_csv()}
+    for name, content in saved.items():
+        assert read(name, content) == [pair], name
+    assert read("joined.csv", table() + "f,g\r\nh,i\r\n") == [*ROWS, ("f", "g"), ("h", "i")]
 
 
 WRONG = {

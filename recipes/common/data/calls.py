@@ -7,22 +7,24 @@ from typing import Any
 from .nested import Struct
 
 _UNSURE = (
-    "tool calls that may differ from those written (a table gives all calls one schema, which turns 2 into 2.0 and"
-    " reorders arguments; they now follow their `tools` where that tells, but only JSON Lines keeps calls as they are)"
+    "tool calls that may differ from those written (a table gives all calls one schema, which turns 2 into 2.0,"
+    " reorders arguments and hides those that were null; they now follow their `tools` where that tells, but only"
+    " JSON Lines keeps calls as they are)"
 )
 _COUNTS = ("minItems", "maxItems", "minLength", "maxLength")
 _OF_ITS_TYPE = ("default", "const", "enum", "examples", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
 
 
 def restore(messages: list[dict[str, Any]], tools: Any, notes: Counter[str]) -> None:
-    """Give arguments the order and the integers that their tool declares, in place. Count the calls left in doubt."""
+    """Give arguments the order, integers and nulls that their tool declares, in place. Count those left in doubt."""
     _restore_declarations(tools)
     functions = [_part(tool, "function") or tool for tool in (tools if isinstance(tools, list) else [tools])]
     declared = {str(function.get("name")): function.get("parameters") for function in functions}
     for call in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         if isinstance(call["arguments"], Struct):
-            call["arguments"] = _as_declared(call["arguments"], declared.get(str(call["name"])))
-            notes[_UNSURE] += _is_in_doubt(call["arguments"])
+            schema = declared.get(str(call["name"]))
+            arguments = call["arguments"] = _as_declared(call["arguments"], schema)
+            notes[_UNSURE] += _is_in_doubt(arguments) or arguments.keys() != _part(schema, "properties").keys()
 
 
 def _restore_declarations(value: Any) -> None:
@@ -36,16 +38,29 @@ def _restore_declarations(value: Any) -> None:
 
 def _as_declared(value: Any, schema: Any) -> Any:
     """Shape a value as its JSON Schema says."""
-    choices = [schema, *(_part(schema, "anyOf", list) or _part(schema, "oneOf", list))]
     if isinstance(value, list):
-        items = next(filter(None, (_part(one, "items") for one in choices)), schema)
-        return [_as_declared(item, items) for item in value]
+        return [_as_declared(item, _declared(schema, "items") or schema) for item in value]
     if isinstance(value, Struct):
-        known: dict[str, Any] = next(filter(None, (_part(one, "properties") for one in choices)), {})
+        known, required = _declared(schema, "properties"), _declared(schema, "required", list)
+        nulls = [key for key in known if key in required and key not in value and "null" in _types(known[key])]
+        value = {**value, **dict.fromkeys(nulls)}
         order = known if value.keys() <= known.keys() else value
         return Struct((key, _as_declared(value[key], known.get(key))) for key in order if key in value)
-    types = [kind for one in choices for kind in _part(one, "type", list) or [_part(one, "type", str)]]
+    types = _types(schema)
     return int(value) if _is_whole(value) and "integer" in types and "number" not in types else value
+
+
+def _choices(schema: Any) -> list[Any]:
+    return [schema, *(_part(schema, "anyOf", list) or _part(schema, "oneOf", list))]
+
+
+def _declared(schema: Any, key: str, kind: type = dict) -> Any:
+    """Give an entry of a schema, or of the first of its alternatives that has it."""
+    return next(filter(None, (_part(one, key, kind) for one in _choices(schema))), kind())
+
+
+def _types(schema: Any) -> list[str]:
+    return [kind for one in _choices(schema) for kind in _part(one, "type", list) or [_part(one, "type", str)]]
 
 
 def _is_in_doubt(value: Any) -> bool:

@@ -175,7 +175,8 @@ def _call(given: Any, number: int) -> dict[str, Any]:
     function = dict(found) if isinstance(found := _as_object(call["function"]), dict) else {}
     if not function.get("name"):
         raise RecipeError(f"has a tool call in message {number} that is no object with a `name` and `arguments`.")
-    return call | {"function": function | {"arguments": function.get("arguments") or {}}}
+    arguments = function.get("arguments")  # an empty `Struct` stays one: it may have held nulls
+    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else arguments or {}}}
 
 
 def _text(content: Any, role: str, number: int) -> str:

@@ -75,9 +75,9 @@ class _Lines(io.TextIOWrapper):
 
 
 @contextmanager
-def _open(path: Path, options: FileOptions) -> Iterator[_Lines]:
+def _open(path: Path, options: FileOptions, newline: str | None = None) -> Iterator[_Lines]:
     with get_handle(path, "rb", compression="infer", is_text=False) as file:
-        yield _Lines(file.handle, options.encoding)
+        yield _Lines(file.handle, options.encoding, newline=newline)
 
 
 def _text_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows:
@@ -97,7 +97,7 @@ def _table_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows
     places = columns.places(header)
     limit = csv.field_size_limit(RECORD_LIMIT)
     try:
-        with _open(path, options) as lines:
+        with _open(path, options, newline="" if _has_plain_line_ends(path, options) else None) as lines:
             rows = _parse(lines, delimiter, options, skiprows=above, is_spaced=is_spaced or options.strips)
             for number, row in enumerate(itertools.islice(rows, 1, None), start=above + 2):
                 cells = [cell for cell in row if isinstance(cell, str)]
@@ -114,6 +114,12 @@ def _table_rows(path: Path, columns: ColumnFinder, options: FileOptions) -> Rows
         raise RecipeError(f"broken at or before line {lines.number}: {problem}") from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _has_plain_line_ends(path: Path, options: FileOptions) -> bool:
+    """Tell whether lines end in LF alone. A CR within a cell is then data, and else part of a converted line end."""
+    with _open(path, options, newline="") as lines:
+        return "\r" not in next(lines)
 
 
 def _parse(

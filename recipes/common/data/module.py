@@ -363,7 +363,7 @@ def _digested(records: Iterable[Record], notes: Counter[str]) -> Iterator[Record
     for record in records:
         notes[_DIGEST] = zlib.crc32("\0".join([*record, ""]).encode(errors="replace"), notes[_DIGEST])
         notes[_RECORDS] += 1
-        notes[_CRLF] += any("\r\n" in cell for cell in record)
+        notes[_CRLF] += any("\r" in cell for cell in record)
         yield record
 
 

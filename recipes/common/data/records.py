@@ -119,7 +119,7 @@ def _records(
 ) -> Iterator[Record]:
     names, is_empty = list(columns.values()), True
     for place, cells in rows:
-        row = {kind: _plain(cell, is_table) for kind, cell in zip(columns, cells, strict=False)}
+        row = {kind: _plain(cell) for kind, cell in zip(columns, cells, strict=False)}
         if options.conversations:
             row |= _conversation(row, place, is_table, notes)
         record = tuple(
@@ -143,12 +143,12 @@ def _records(
         raise RecipeError("it is empty: no row has text in it.")
 
 
-def _plain(cell: Any, is_table: bool) -> Any:
+def _plain(cell: Any) -> Any:
     """Give an empty cell or a number as text, and a list or an object as it is."""
     if cell is ABSENT or cell is None or cell != cell or cell == []:  # NaN
         return ""
     if isinstance(cell, str) or type(cell) in (int, float):
-        return str(cell).replace("\r\n", "\n") if is_table else str(cell)
+        return str(cell)
     return cell
 
 

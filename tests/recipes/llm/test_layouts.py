@@ -123,13 +123,13 @@ def test_text_that_looks_like_messages_stays_text(columns, tokenizer):
     assert texts("a.csv") == expected[:1]
 
 
-def test_a_crlf_is_data_in_json_and_parquet_and_a_line_end_in_a_table(tokenizer):
+def test_a_crlf_is_data_unless_the_lines_of_a_table_end_in_it(tokenizer):
     messages = turns("q", "GET /\r\nHost: a")
     expected = tokenizer.apply_chat_template(messages, tokenize=False)
     pair = {"prompt": "q", "completion": messages[1]["content"]}
     for name in saved([{"messages": messages}]):
         assert texts(name) == [expected], name
-    for name in saved([pair])[:3]:
+    for name in saved([pair]):
         assert texts(name) == [expected], name
     datasets.Dataset.from_list([pair]).to_csv("tables/train.csv", lineterminator="\r\n")
     assert texts("tables/train.csv") == texts("tables") == [expected.replace("\r", "")]
@@ -179,6 +179,24 @@ def test_a_null_that_json_lines_spell_out_stays(tokenizer):
     assert texts(write("a.jsonl", [given])) == [
         tokenizer.apply_chat_template(given["messages"], given["tools"], tokenize=False)
     ]
+
+
+@pytest.mark.parametrize("nullable", [{"type": ["string", "null"]}, {"anyOf": [{"type": "string"}, {"type": "null"}]}])
+def test_a_null_argument_comes_back_from_a_table_if_its_tool_requires_it(nullable, tokenizer):
+    rows = [typed("f", {"port": nullable}, port=port) for port in (None, "Hull")]
+    rows += [typed("g", {"port": nullable, "day": {"type": "integer"}}, port=None, day=2)]
+    expected = [tokenizer.apply_chat_template(one["messages"], one["tools"], tokenize=False) for one in rows]
+    rows = [one | {"tools": json.dumps(one["tools"])} for one in rows]
+    for name in saved(rows):
+        assert texts(name) == expected, name
+
+
+def test_a_call_whose_optional_argument_may_have_been_null_is_counted():
+    rows = [typed("f", {"a": {"type": "string"}, "b": {"type": "string"}}, a="x", b=b) for b in (None, "y")]
+    for one in rows:
+        one["tools"][0]["function"]["parameters"]["required"] = ["a"]
+    texts(saved(rows)[1], notes=(notes := Counter()))
+    assert sum(notes[note] for note in notes if "one schema" in note) == len(rows)
 
 
 SHARED = [
