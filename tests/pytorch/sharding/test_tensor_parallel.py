@@ -410,6 +410,16 @@ def test_fabric_refuses_any_batch_that_differs_within_a_group_without_waiting_fo
 
 
 @pytest.mark.hpu(ranks=2)
+def test_a_fused_optimizer_of_split_and_whole_weights_is_told_what_to_change():
+    class Fused(Llama):
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters(), fused=True)
+
+    with pytest.raises(MisconfigurationException, match="`fused=True` cannot update split and whole weights"):
+        fit(Fused())
+
+
+@pytest.mark.hpu(ranks=2)
 def test_a_backward_pass_outside_loss_parallel_is_told_to_move_in():
     class Outside(Llama):
         def training_step(self, text):

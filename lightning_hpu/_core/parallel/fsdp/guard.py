@@ -132,6 +132,11 @@ def explain(error: Exception) -> str | None:
             " Under the Trainer, override the LightningModule's `backward`, and call `super().backward` within it."
             f" PyTorch said: {error}"
         )
+    if re.search(r"aten\._fused_(adam|sgd|adagrad)", str(error)):
+        return (
+            "An optimizer with `fused=True` cannot update split and whole weights together. Leave that argument out,"
+            f" or give each kind a parameter group of its own. PyTorch said: {error}"
+        )
     return (
         "FSDP shards weights and gradients except while their own block runs, and tensor parallelism always does. This"
         " code uses a shard as if it were whole. Call `full_tensor()` on it on every rank, or use"
