@@ -146,6 +146,7 @@ class Estimating:
             work=self._meter.take(),
             memory=self._meter.memory(self._optimizers, devices if zero == 2 else 1),
             batch_bytes=self._meter.batch_bytes,
+            unfreezing_bytes=self._meter.unfreezing_bytes,
             is_checkpointed=any(getattr(part, "gradient_checkpointing", False) for part in model.modules()),
             compilations=stalls.compilations,
             host_waits=stalls.host_syncs,

@@ -22,6 +22,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.peak = self.batch_bytes = 0
+        self.unfreezing_bytes = 0  # the gradients and optimizer's state that the frozen weights would add
         self._work = Work()
         self._at_start = 0
         self._gradients: dict[weakref.ref[Any], int] = {}  # their storages at the start of the batch, with the sizes
@@ -93,8 +94,10 @@ class Meter:
         state = [value for one in stepped for entry in one.state.values() for value in entry.values()]
         masters = [parameter for one in stepped for group in one.param_groups for parameter in group["params"]]
         optimizer = sum(size for key, size in _storages([*state, *masters]).items() if key not in weights)
-        trained = sum(_local(p).nbytes for p in parameters if p.requires_grad and _local(p).device.type == "hpu")
+        on_card = [p for p in parameters if _local(p).device.type == "hpu"]
+        trained, frozen = (sum(_local(p).nbytes for p in on_card if p.requires_grad == one) for one in (True, False))
         gradients = trained // gradient_shards if stepped else 0
+        self.unfreezing_bytes = frozen * (gradients + optimizer) // trained if trained else 0
         held = sum(weights.values())
         return Memory(held, gradients, optimizer, max(0, self.peak - held - gradients - optimizer))
 

@@ -57,6 +57,7 @@ class Estimate:
     compilations: int
     host_waits: int
     images: int  # that one card's loader delivers for the step
+    unfreezing_bytes: int = 0  # what training the frozen weights too would add, apart from activations
     validation_bytes: int = 0  # the peak of a batch of validation within `fit`, if one was counted
     notes: list[str] = field(default_factory=list)
     program: list[str] = field(default_factory=list)  # the script and its arguments, as the user gave them
@@ -82,6 +83,7 @@ class Estimate:
             "seconds_by_part": parts,
             "memory_bytes": peak,
             "fits": fits,
+            "fits_unfrozen": fits and self.memory.total + self.unfreezing_bytes <= card.memory_bytes,
             "to_fit": None if fits else self._to_fit(card.memory_bytes),
             "advice": self._advice(card, bound),
             "to_paste": self._to_paste(*self._advised()),
@@ -208,6 +210,9 @@ class Estimate:
             card, result = CARDS[name], self.for_card(name)
             low, high = result["step_seconds_range"]
             fit = "It fits." if result["fits"] else f"It does NOT fit. {result['to_fit']}"
+            if result["fits"] and not result["fits_unfrozen"]:
+                unfrozen = in_units(self.memory.total + self.unfreezing_bytes)
+                fit = f"It fits as long as its frozen weights stay frozen. Training them too takes about {unfrozen}."
             lines += ["", f"{card.name} ({in_units(card.memory_bytes)}): {fit}"]
             likely, bound = result["step_seconds"], result["bound_by"]
             lines.append(

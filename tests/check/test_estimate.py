@@ -1,4 +1,5 @@
 import json
+import re
 import resource
 import runpy
 import shlex
@@ -123,6 +124,17 @@ def test_fast_ddp_moves_few_bytes_and_holds_little_beyond_weights_gradients_and_
     passes, packing, clipping, update = 12, 8, 12, 28
     assert result["per_step"]["bytes_moved"] / weights == pytest.approx(passes + packing + clipping + update, abs=0.1)
     assert sum(result["memory"][part] for part in ("weights", "gradients", "optimizer", "activations")) < 16.8 * weights
+
+
+def test_the_verdict_says_if_unfreezing_would_no_longer_fit(estimate, capfd):
+    unfrozen = estimate(width=32768, batch=2)["cards"]["gaudi2"]["memory_bytes"] / 2**30
+    script = MLP.format(width=32768, batch=2, strategy="hpu_single", devices=1)
+    frozen = "self.net[:-1].requires_grad_(False)\n        return torch.optim"
+    Path("train.py").write_text(script.replace("return torch.optim", frozen))
+    assert _command.main(["estimate", "train.py"]) == 0
+    pattern = r"It fits as long as its frozen weights stay frozen. Training them too takes about ([\d.]+) GB"
+    sizes = re.findall(pattern, " ".join(capfd.readouterr().out.split()))
+    assert list(map(float, sizes)) == pytest.approx([unfrozen] * 2, rel=0.1)
 
 
 def test_the_change_that_is_named_makes_a_script_fit(estimate):
