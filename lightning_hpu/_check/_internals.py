@@ -25,3 +25,13 @@ def start_no_processes(strategy: Any) -> None:
 def from_config(model_class: Any, config: Any, **options: Any) -> Any:
     """A model of Transformers'."""
     return model_class._from_config(config, **options)
+
+
+def save_once(checkpoint: Any, trainer: Any) -> None:
+    """Have a `ModelCheckpoint` save as if it were due, unless it has saved or lacks its score."""
+    if checkpoint.best_model_path or checkpoint.last_model_path:
+        return
+    scores = checkpoint._monitor_candidates(trainer)
+    if checkpoint.monitor is None or checkpoint.monitor in scores:
+        checkpoint._save_topk_checkpoint(trainer, scores)
+        checkpoint._save_last_checkpoint(trainer, scores)

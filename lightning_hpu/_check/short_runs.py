@@ -49,7 +49,7 @@ class ShortRuns:
     def __init__(self, runner: ScriptRunner, observer: Observer) -> None:
         self._runner, self._observer = runner, observer
         self._step = ExitStack()
-        self._is_in_step = self._is_in_forward = False
+        self.is_in_step = self._is_in_forward = False
 
     def __enter__(self) -> None:
         """The changes last until the process ends."""
@@ -153,12 +153,12 @@ class ShortRuns:
     # A hand-written loop has no batch hooks. A step lasts from a call of a model to the first call after an update.
 
     def _forward(self, stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (self._is_in_step or self._is_in_forward):
+        if not (self.is_in_step or self._is_in_forward):
             self._step.close()
             is_training = torch.is_grad_enabled()
             stage, inputs = "training" if is_training else "validation", (*args, kwargs) if kwargs else args
             self._step.enter_context(self._observer.fabric_step(stage, module, _internals.strategy_of(module), inputs))
-            self._is_in_step = is_training
+            self.is_in_step = is_training
         before, self._is_in_forward = self._is_in_forward, True
         try:
             return stock(module, *args, **kwargs)
@@ -167,7 +167,7 @@ class ShortRuns:
 
     def on_after_optimizer_step(self, *_: Any, **__: Any) -> None:
         """Note the end of a step, as one of Fabric's callbacks."""
-        self._is_in_step = False
+        self.is_in_step = False
 
 
 def validate_and_stop(trainer: Any) -> None:

@@ -133,6 +133,8 @@ class Report:
             answer = f"It fails on a card as it stands. Start with the `{fatal[0].kind}` at {_where(fatal[0])}."
         elif not self.steps:
             return f"Nothing was checked. {NO_STEP}"
+        elif self.findings and (first := self.findings[0]).kind == "error":
+            answer = f"Its steps run. It then raised the `error` at {_where(first)}, perhaps from being cut short."
         elif wrong := [finding for finding in self.findings if finding.kind in _WRONG_RESULTS]:
             answer = f"It runs, but its results are in doubt: see the `{wrong[0].kind}` at {_where(wrong[0])}."
         else:

@@ -48,7 +48,7 @@ class StrategyLoader(FabricDataLoader):
     def __iter__(self) -> Iterator[Any]:
         loader: Any = self._dataloader
         batches = loader.next_epoch() if isinstance(loader, StaticLoader) else super().__iter__()
-        for batch in batches if self._reader is None else self._reader.read(batches):
+        for count, batch in enumerate(batches if self._reader is None else self._reader.read(batches), start=1):
             if self._target is not None:
                 batch = self._strategy.batch_to_device(batch, self._target)
             elif isinstance(self._strategy, CardHooks):
@@ -56,6 +56,8 @@ class StrategyLoader(FabricDataLoader):
             if isinstance(self._strategy, CardHooks):
                 self._strategy.runtime.mark_step()  # keeps what the last step left behind out of this one's graph
             yield batch
+            if isinstance(self._strategy, CardHooks) and self._strategy.ends_pass and self._strategy.ends_pass(count):
+                break
         if isinstance(self._strategy, CardHooks):
             self._strategy.runtime.counters.check()
 

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ class CardHooks(OnCard, Strategy):
 
     precision_class: Any = HPUPrecision
     training_calls = 0  # grows with each backward pass and optimizer step, by which a loader learns that it trains
+    ends_pass: Callable[[int], bool] | None = None  # lets `check` end a loader's pass, given its batches so far
     _is_announced = False
 
     # Set-up
