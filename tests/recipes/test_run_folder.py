@@ -83,6 +83,14 @@ def test_a_replaced_model_is_kept_whole_if_it_holds_the_users_own_files():
         assert Path("out/model/model.safetensors").read_bytes() != weights
 
 
+def test_the_default_models_results_stay_out_of_a_trained_models_folder():
+    fit()
+    before = contents()
+    with pytest.raises(RecipeError, match=r"would use .*`--model\.model_name_or_path out/model`"):
+        tiny.run("t5", "test", "--data.test_file=train.jsonl", "--output_dir=out")
+    assert contents() == before
+
+
 def test_a_new_learning_rate_takes_effect_on_resuming():
     fit()
     assert fit("--resume", "--trainer.max_steps=4", "--model.learning_rate=1e-3").trainer.optimizers[0].param_groups[0][

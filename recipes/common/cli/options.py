@@ -28,6 +28,7 @@ _TRAINER_DEFAULTS = {
 _GAUDI_HELP = "Also: --emulate N, --lazy, --eager, --recommended and --gaudi-config F, as for `lightning-hpu run`."
 _INPUTS = {"fit": ["train"], "validate": ["train", "validation"], "test": ["train", "validation", "test"]}
 _SOURCES = ("data.dataset_name", "data.prompt", "data.train_split", "data.validation_split", "data.test_split")
+_NAME_A_MODEL = ("model", "model.model_name_or_path", "model.lora_weights", "config", "ckpt_path", "resume")
 _MODE = "yaml_keeping_text"
 
 
@@ -117,6 +118,8 @@ class RecipeOptions(LightningCLI):
             sys.exit(f"error: {usage.explain(error, typed, known)}")
         usage.warn_of_idle_options(command, typed)
         self._check_numbers()
+        if command != "fit" and set(typed).isdisjoint(_NAME_A_MODEL):
+            self._refuse_default_model(command)
 
     def _parse(self, parser: LightningArgumentParser, command: str) -> None:
         """The preset, a checkpoint and a resumed run give defaults, in that order. The command line comes last."""
@@ -138,6 +141,15 @@ class RecipeOptions(LightningCLI):
         for name in ("trainer.callbacks", "trainer.logger", "trainer.plugins"):
             self.options[name] = _without_repeats(self.options[name], options[name])
         self.preset = self.presets.get(self.options.preset)
+
+    def _refuse_default_model(self, command: str) -> None:
+        """Keep another model's results out of a trained model's folder, where they would pass for its own."""
+        folder, default = self.options.output_dir, self.options.get("model.model_name_or_path")
+        if folder and default and (Path(folder).expanduser() / "model").is_dir():
+            raise RecipeError(
+                f"{folder} holds a trained model, but `{command}` would use {default}. Say which to use, as"
+                f" with `--model.model_name_or_path {Path(folder, 'model')}` or `--ckpt_path`."
+            )
 
     def _check_numbers(self) -> None:
         """Those of the model and the data are checked by their classes."""
