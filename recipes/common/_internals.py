@@ -13,9 +13,17 @@ def forget_train_loader(trainer: Trainer) -> None:
     trainer.fit_loop._combined_loader = None
 
 
-def validates_next(trainer: Any) -> bool:
-    """In `on_train_batch_end`: tell whether a validation follows this batch."""
-    return bool(trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher))
+def is_validation_due(trainer: Any) -> bool:
+    """In `on_train_batch_end`: tell whether a validation follows this batch even if the run goes on."""
+    should_stop, trainer.should_stop = trainer.should_stop, False
+    is_due = trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)
+    trainer.should_stop = should_stop
+    return bool(is_due)
+
+
+def stop_after_validation(stopping: Any) -> None:
+    """Have `EarlyStopping` judge as each validation ends, and not with the epoch."""
+    stopping._check_on_train_epoch_end = False
 
 
 def spawns_ranks(strategy: Any) -> bool:

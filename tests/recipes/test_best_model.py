@@ -23,6 +23,7 @@ from tests.recipes.llm import tiny as llm
 from tests.recipes.test_t5_sharded import SHARDED_FSDP
 
 STOPPING = "--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val_score", "--trainer.callbacks.mode=max"
+WITHIN_EPOCHS = "--data.batch_size=1", "--trainer.val_check_interval=2"  # of four steps
 QUIET = "--trainer.logger=false", "--trainer.enable_progress_bar=false", "--trainer.num_sanity_val_steps=0"
 NEEDS_AVERAGING = pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="needs Lightning 2.6")
 
@@ -135,6 +136,42 @@ def test_a_run_that_has_stopped_early_goes_on_only_with_more_patience():
     assert len(befores) == 1
 
 
+@pytest.mark.parametrize(
+    ("limit", "first", "more"),
+    [("max_epochs", 3, ()), ("max_steps", 6, ()), ("max_steps", 5, ()), ("max_steps", 6, WITHIN_EPOCHS)],
+)
+def test_a_finished_run_that_is_extended_stops_where_an_unbroken_one_does(limit, first, more):
+    options = *STOPPING, "--trainer.callbacks.patience=3", *more
+    fit(*options, f"--trainer.{limit}=20", "--output_dir=unbroken")
+    for steps in (first, first, 20):
+        fit(*options, f"--trainer.{limit}={steps}", "--resume")
+    assert_exported(2, last=8)
+    extended, unbroken = (torch.load(f"{folder}/checkpoints/last.ckpt")["state_dict"] for folder in ("out", "unbroken"))
+    torch.testing.assert_close(extended, unbroken, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("limit", ["max_epochs", "max_steps"])
+def test_a_run_from_anothers_checkpoint_has_its_own_patience_and_says_which_steps_compete(limit):
+    options = f"--trainer.{limit}=20", *STOPPING
+    fit(*options, "--trainer.callbacks.patience=1", "--output_dir=first")
+    fit(*options, "--trainer.callbacks.patience=2", "--ckpt_path=first/checkpoints/best.ckpt")
+    assert_exported(2, last=6)
+    with pytest.warns(UserWarning, match="chosen among the steps after 4"):
+        fit(*options, "--trainer.callbacks.patience=3", "--ckpt_path=first/checkpoints/last.ckpt", "--overwrite")
+    assert_exported(6, last=8)
+
+
+@pytest.mark.parametrize("peak", [4, 6])
+def test_a_run_from_the_best_step_goes_on_as_the_first_did(peak):
+    options = "--trainer.max_epochs=9", *WITHIN_EPOCHS, *STOPPING, "--trainer.callbacks.patience=2"
+    fit(*options, "--output_dir=first", peak=peak)
+    fit(*options, "--output_dir=second", "--ckpt_path=first/checkpoints/best.ckpt", peak=peak)
+    fit(*options, "--ckpt_path=second/checkpoints/best.ckpt", peak=peak)
+    assert_exported(peak, last=peak + 4)
+    again, first = (torch.load(f"{folder}/checkpoints/last.ckpt")["state_dict"] for folder in ("out", "first"))
+    torch.testing.assert_close(again, first, atol=0, rtol=0)
+
+
 def test_a_score_that_should_rise_is_not_minimised():
     with pytest.raises(RecipeError, match="mode max"):
         fit("--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=val_rouge1")
@@ -181,6 +218,10 @@ def test_on_two_cards(strategy, lazy):
     later = "--resume", "--trainer.max_epochs=3", "--trainer.check_val_every_n_epoch=2"
     fork_ranks(lambda: run(*later, peak=2), ranks=2, lazy=lazy)
     assert_exported(2, last=6)
+    Path("out").rename("first")
+    anew = "--ckpt_path=first/checkpoints/best.ckpt", "--trainer.max_epochs=2"
+    fork_ranks(lambda: run(*anew, peak=2), ranks=2, lazy=lazy)
+    assert_exported(2, last=4)
 
 
 @NEEDS_AVERAGING

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from typing_extensions import override
 
+from .._internals import stop_after_validation
 from ..errors import RecipeError
 from . import checkpoints, reading
 
@@ -46,6 +47,7 @@ class BestCheckpoint(Callback):
         self.scores: dict[str, float] = {}
         self._contest: list[Any] = []  # what must be the same for two scores to be compared
         self._judged_step: int | None = None
+        self._start: dict[str, Any] | None = None  # the state in the checkpoint that the run goes on from
         self._is_past_fit = self._validates = False
 
     @override
@@ -55,6 +57,9 @@ class BestCheckpoint(Callback):
             return
         data = pl_module.datamodule
         self._validates = checkpoints.validates(trainer, data)
+        for stopping in trainer.early_stopping_callbacks:
+            if self._validates and stopping.monitor.startswith("val"):
+                stop_after_validation(stopping)  # so that our checkpoint holds its verdict
         digest, version = getattr(data, "digests", {}).get("validation"), getattr(data, "data_version", None)
         self._contest = [self.monitor, self.mode, digest, version]
         if not (self._resume and (found := checkpoints.latest(self.path))):
@@ -74,16 +79,30 @@ class BestCheckpoint(Callback):
 
     @override
     def on_load_checkpoint(self, trainer: Any, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._is_past_fit or not self._resume:
+        if self._is_past_fit:
             return
         states = checkpoint.get("callbacks", {})
-        saved = states.get(self.state_key, {})
-        if self.step is None and saved.get("step") is not None and saved["contest"] == self._contest:
+        saved = self._start = states.get(self.state_key, {})
+        if self._resume and self.step is None and saved.get("step") is not None and saved["contest"] == self._contest:
             raise RecipeError(f"{self.path} is missing, and the best model would be lost. Put it back. {_ELSEWHERE}")
         for stopping in trainer.early_stopping_callbacks:
             if state := states.get(stopping.state_key):
                 state["patience"] = stopping.patience  # a higher one lets a stopped run go on
-                trainer.should_stop |= state["wait_count"] >= max(stopping.patience, 1)
+                trainer.should_stop |= self._resume and state["wait_count"] >= max(stopping.patience, 1)
+
+    @override
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        """Let the checkpoint that the run goes on from compete, now that the module has restored all of it."""
+        start, self._start = self._start, None
+        if start is None:
+            return
+        if start.get("step") == trainer.global_step and start["contest"] == self._contest:
+            self._compete(trainer, start["scores"])
+        if self.step is None:
+            rank_zero_warn(
+                f"The best model will be chosen among the steps after {trainer.global_step:,}, since this run's folder"
+                f" has no earlier one with a score for `{self.monitor}`."
+            )
 
     @override
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -108,8 +127,11 @@ class BestCheckpoint(Callback):
             self._judge(trainer)
 
     def _judge(self, trainer: Trainer) -> None:
-        self._judged_step, logged = trainer.global_step, trainer.callback_metrics
-        scores = {name: float(logged[name]) for name in logged if name.startswith(("val_", "train_", self.monitor))}
+        logged, kinds = trainer.callback_metrics, ("val_", "train_", self.monitor)
+        self._compete(trainer, {name: float(logged[name]) for name in logged if name.startswith(kinds)})
+
+    def _compete(self, trainer: Trainer, scores: dict[str, float]) -> None:
+        self._judged_step = trainer.global_step
         score = scores.get(self.monitor, math.nan)
         wins = math.isfinite(score) and (self.step is None or self.is_better(score, self.scores[self.monitor]))
         if trainer.strategy.broadcast(wins):  # a score that a subclass logs may differ between the ranks

@@ -11,7 +11,7 @@ from typing_extensions import override
 from lightning_hpu.utilities import defer_sigterm, ends_step, find_whole, is_logging_step, replacing
 
 from .. import migration
-from .._internals import validates_next
+from .._internals import is_validation_due
 
 
 class LastCheckpoint(Checkpoint):
@@ -20,13 +20,15 @@ class LastCheckpoint(Checkpoint):
     Lightning would answer SIGTERM between two micro-batches, whose gradients no checkpoint holds.
 
     A resumed run skips the validation that was due right after its checkpoint. So where scores decide something,
-    `needs_scores` puts such a checkpoint off by one step.
+    `needs_scores` puts such a checkpoint off by one step. That of the last step is saved again, with the verdict of
+    early stopping.
     """
 
     def __init__(self, path: Path, every_n_steps: int, *, needs_scores: bool = False) -> None:
         self.path, self.every_n_steps, self.needs_scores = path, every_n_steps, needs_scores
         self._saved_step = 0
-        self._is_put_off = False
+        self._is_put_off = self._awaits_scores = False
+        self._position: dict[str, Any] | None = None
 
     @override
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -38,9 +40,15 @@ class LastCheckpoint(Checkpoint):
         self._saved_step = trainer.global_step
 
     @override
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._position = None
+
+    @override
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         if not ends_step(trainer):
             return
+        if self.needs_scores:  # checkpoints may then be saved after the validation
+            self._position = trainer.fit_loop.state_dict()
         is_due = self._is_put_off or (bool(self.every_n_steps) and trainer.global_step % self.every_n_steps == 0)
         # Asking makes the hosts wait for each other, so it is done when they wait anyway.
         can_ask = trainer.world_size == 1 or is_due or is_logging_step(trainer)
@@ -48,12 +56,30 @@ class LastCheckpoint(Checkpoint):
         if not (is_due or must_stop or is_last_step(trainer)):
             return
         may_wait = self.needs_scores and not self._is_put_off and not is_last_step(trainer)
-        self._is_put_off = may_wait and validates_next(trainer)
+        self._is_put_off = may_wait and is_validation_due(trainer)
         if self._is_put_off:
             return
         self._save(trainer)
         if must_stop:
             raise SIGTERMException
+        if trainer.early_stopping_callbacks and is_last_step(trainer):
+            self._awaits_scores = is_validation_due(trainer)
+
+    @override
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._awaits_scores:
+            self._awaits_scores = False
+            self._save(trainer)
+
+    @override
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._position = checkpoint.get("loops", {}).get("fit_loop")
+
+    @override
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """Store the position at the step's end. From a later one, Lightning would end the same epoch again."""
+        if self._position is not None and "loops" in checkpoint:
+            checkpoint["loops"]["fit_loop"] = self._position
 
     def save_early_stop(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Save a run that was stopped early. Call it as training ends, before averaged weights replace the trained."""
