@@ -83,11 +83,12 @@ def test_a_replaced_model_is_kept_whole_if_it_holds_the_users_own_files():
         assert Path("out/model/model.safetensors").read_bytes() != weights
 
 
-def test_the_default_models_results_stay_out_of_a_trained_models_folder():
+@pytest.mark.parametrize("recipe", ["t5", "bert"])  # BERT's default has no name
+def test_the_default_models_results_stay_out_of_a_trained_models_folder(recipe):
     fit()
     before = contents()
     with pytest.raises(RecipeError, match=r"would use .*`--model\.model_name_or_path out/model`"):
-        tiny.run("t5", "test", "--data.test_file=train.jsonl", "--output_dir=out")
+        tiny.run(recipe, "test", "--data.test_file=train.jsonl", "--output_dir=out")
     assert contents() == before
 
 

@@ -144,10 +144,10 @@ class RecipeOptions(LightningCLI):
 
     def _refuse_default_model(self, command: str) -> None:
         """Keep another model's results out of a trained model's folder, where they would pass for its own."""
-        folder, default = self.options.output_dir, self.options.get("model.model_name_or_path")
-        if folder and default and (Path(folder).expanduser() / "model").is_dir():
+        folder = self.options.output_dir
+        if folder and "model.model_name_or_path" in self.options and (Path(folder).expanduser() / "model").is_dir():
             raise RecipeError(
-                f"{folder} holds a trained model, but `{command}` would use {default}. Say which to use, as"
+                f"{folder} holds a trained model, but `{command}` would use the default one. Say which to use, as"
                 f" with `--model.model_name_or_path {Path(folder, 'model')}` or `--ckpt_path`."
             )
 
