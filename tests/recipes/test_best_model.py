@@ -150,6 +150,15 @@ def test_a_finished_run_that_is_extended_stops_where_an_unbroken_one_does(limit,
     torch.testing.assert_close(extended, unbroken, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("validated", [1.0, 0])
+def test_an_extended_run_keeps_the_verdict_on_its_last_training_score(validated):
+    options = "--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=train_loss"
+    options += "--trainer.callbacks.min_delta=99", "--trainer.callbacks.patience=2", "--trainer.log_every_n_steps=1"
+    for epochs in (2, 9):
+        fit(*options, f"--trainer.limit_val_batches={validated}", f"--trainer.max_epochs={epochs}", "--resume")
+    assert tiny.metrics("out")["steps"] == 6  # the first epoch sets the score, and two more fail to beat it
+
+
 @pytest.mark.parametrize("limit", ["max_epochs", "max_steps"])
 def test_a_run_from_anothers_checkpoint_has_its_own_patience_and_says_which_steps_compete(limit):
     options = f"--trainer.{limit}=20", *STOPPING

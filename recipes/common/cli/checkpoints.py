@@ -63,10 +63,19 @@ class LastCheckpoint(Checkpoint):
         if must_stop:
             raise SIGTERMException
         if trainer.early_stopping_callbacks and is_last_step(trainer):
-            self._awaits_scores = is_validation_due(trainer)
+            self._awaits_scores = is_validation_due(trainer) or not trainer.enable_validation
 
     @override
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not trainer.is_last_batch:
+            self._save_verdict(trainer)
+
+    @override
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_last_batch:  # a training score is judged only now
+            self._save_verdict(trainer)
+
+    def _save_verdict(self, trainer: Trainer) -> None:
         if self._awaits_scores:
             self._awaits_scores = False
             self._save(trainer)
