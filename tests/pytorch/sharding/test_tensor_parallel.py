@@ -14,7 +14,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import SequenceParallel, loss_parallel, parallelize_module
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
@@ -417,6 +417,19 @@ def test_a_fused_optimizer_of_split_and_whole_weights_is_told_what_to_change():
 
     with pytest.raises(MisconfigurationException, match="`fused=True` cannot update split and whole weights"):
         fit(Fused())
+
+
+@pytest.mark.hpu(ranks=2)
+def test_a_fused_optimizer_with_a_group_for_each_kind_gives_the_plain_ones_weights():
+    class Grouped(Llama):
+        def configure_optimizers(self):
+            kinds = ([p for p in self.parameters() if isinstance(p, DTensor) == one] for one in (True, False))
+            return torch.optim.AdamW([{"params": kind} for kind in kinds], eps=1e-4, fused=self.is_fused)
+
+    plain, fused = Grouped(), Grouped()
+    plain.is_fused, fused.is_fused = False, True
+    fit(plain), fit(fused)
+    assert_close(fused, weights(plain))
 
 
 @pytest.mark.hpu(ranks=2)
